@@ -1,0 +1,46 @@
+// Runs a function as compiled for the widest vector instructions that this processor has.
+#pragma once
+
+#include <cstdint>
+
+namespace toc::cpu {
+
+enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512 };
+
+#ifdef __x86_64__
+
+inline Isa best_isa() {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq")) {
+    return Isa::kAvx512;
+  }
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? Isa::kAvx2
+                                                                         : Isa::kBaseline;
+}
+
+// Only code inlined into these two uses the wider instructions. With per-file compiler flags the
+// linker could pick a wide copy of some shared inline function for every caller.
+template <class Function>
+[[gnu::target("avx2,fma"), gnu::flatten]] void run_avx2(const Function& function) {
+  function();
+}
+
+template <class Function>
+[[gnu::target("avx2,fma,avx512bw,avx512vl,avx512dq"), gnu::flatten]] void run_avx512(
+    const Function& function) {
+  function();
+}
+
+#endif
+
+template <class Function>
+void vectorised(const Function& function) {
+#ifdef __x86_64__
+  const Isa isa = best_isa();
+  if (isa == Isa::kAvx512) return run_avx512(function);
+  if (isa == Isa::kAvx2) return run_avx2(function);
+#endif
+  function();
+}
+
+}  // namespace toc::cpu

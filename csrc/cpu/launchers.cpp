@@ -1,0 +1,68 @@
+#include "launch/launchers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/threads.h"
+#include "cpu/window.h"
+
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+// glibc has vector versions of these, but announces them only under -ffast-math.
+extern "C" {
+[[gnu::simd("notinbranch")]] float powf(float, float) noexcept;
+[[gnu::simd("notinbranch")]] double pow(double, double) noexcept;
+}
+#endif
+
+namespace toc {
+
+template <class Rule>
+void for_each_element(const Context& context, const typename Rule::Options& options,
+                      const Batch<Rule>& batch) {
+  cpu::for_each_range(
+      context, batch, [](const Task<Rule>&) { return cpu::kChunk; },
+      [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {
+        const Rule prepared(options, task.per_tensor);
+        cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
+          const Rule rule = prepared;  // No store can alias a local, so it stays in registers.
+#pragma omp simd
+          for (int i = 0; i < count; ++i) rule(arrays[i]...);
+        });
+      });
+}
+
+template <class Rule>
+void mean_of_each_block(const Context& context, const typename Rule::Options& options,
+                        const Batch<Rule>& batch) {
+  using Real = Rule::Real;
+  cpu::for_each_range(
+      context, batch, [](const Task<Rule>& task) { return task.per_tensor.block; },
+      [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {
+        const Rule rule(options, task.per_tensor);
+        const int64_t block = task.per_tensor.block;
+        Real* mean = task.per_tensor.means + begin / block;
+        double sum = 0;
+        int64_t summed = 0;
+        const auto finish_block = [&] {
+          *mean++ = static_cast<Real>(sum / static_cast<double>(summed));
+          sum = 0;
+          summed = 0;
+        };
+        cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
+          Real values[cpu::kChunk];
+#pragma omp simd
+          for (int i = 0; i < count; ++i) values[i] = rule(arrays[i]...);
+          for (int i = 0; i < count;) {
+            const int stop = i + static_cast<int>(std::min<int64_t>(count - i, block - summed));
+            summed += stop - i;
+            for (; i < stop; ++i) sum += values[i];
+            if (summed == block) finish_block();
+          }
+        });
+        if (summed > 0) finish_block();
+      });
+}
+
+}  // namespace toc
+
+#include "launch/instances.h"

@@ -1,0 +1,104 @@
+// Shows a chunk of any operand as a plain array, so that one vector loop serves every layout.
+#pragma once
+
+#include <algorithm>
+
+#include "launch/batch.h"
+
+namespace toc::cpu {
+
+// Elements in a chunk: the copies of all operands together stay in the L1 cache.
+inline constexpr int kChunk = 512;
+
+// An operand whose memory follows the walk is used in place. Any other goes through a buffer.
+template <class Rule, size_t kOperand>
+class Window {
+ public:
+  using Kind = Rule::Operands::template At<kOperand>;
+  using Value = Kind::Value;
+  using Walk = Batch<Rule>::Walk;
+
+  // The buffer is written before it is read; clearing it would cost as much as a small tensor.
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init)
+  Window(const Rule::Options& options, const Task<Rule>& task, const Walk* dims)
+      : options_(options), task_(task), dims_(dims), data_(static_cast<Value*>(task.data[kOperand])) {
+    if (!Kind::is_plain(task.per_tensor)) return;
+    if (data_ == nullptr) {
+      mode_ = Mode::kAbsent;
+      std::fill_n(buffer_, std::min<int64_t>(kChunk, task.numel), Value{});
+    } else if (follows_walk()) {
+      mode_ = Mode::kInPlace;
+    }
+  }
+
+  Value* load(int64_t begin, int count) {
+    if (mode_ == Mode::kInPlace) return data_ + begin;
+    if (Kind::kRead && mode_ == Mode::kBuffered) {
+      for_each_run(begin, count, [&](int64_t offset, int64_t stride, int length, Value* values) {
+        Kind::template gather<kChunk>(options_, task_.per_tensor, data_, offset, stride, length,
+                                      values);
+      });
+    }
+    return buffer_;
+  }
+
+  void store(int64_t begin, int count) {
+    if (Kind::kWritten && mode_ == Mode::kBuffered) {
+      for_each_run(begin, count, [&](int64_t offset, int64_t stride, int length, Value* values) {
+        for (int i = 0; i < length; ++i) data_[offset + i * stride] = values[i];
+      });
+    }
+  }
+
+ private:
+  enum class Mode : uint8_t { kInPlace, kBuffered, kAbsent };
+
+  [[nodiscard]] bool follows_walk() const {
+    int64_t expected = 1;
+    for (int dim = 0; dim < task_.rank; expected *= dims_[dim++].size) {
+      if (dims_[dim].strides[kOperand] != expected) return false;
+    }
+    return true;
+  }
+
+  // Cuts the chunk where the walk's innermost dimension ends.
+  template <class Function>
+  void for_each_run(int64_t begin, int count, const Function& function) {
+    if (task_.rank == 0) return function(begin, 1, count, buffer_);
+    const int64_t stride = dims_->strides[kOperand];
+    int64_t row = begin / dims_->size;
+    int64_t column = begin - row * dims_->size;
+    for (int done = 0; done < count; ++row, column = 0) {
+      int64_t offsets[Batch<Rule>::kOperands] = {};
+      add_offsets(dims_ + 1, task_.rank - 1, row, offsets);
+      const int length = static_cast<int>(std::min<int64_t>(count - done, dims_->size - column));
+      function(offsets[kOperand] + column * stride, stride, length, buffer_ + done);
+      done += length;
+    }
+  }
+
+  const Rule::Options& options_;
+  const Task<Rule>& task_;
+  const Walk* dims_;
+  Value* data_;
+  Mode mode_ = Mode::kBuffered;
+  alignas(64) Value buffer_[kChunk];
+};
+
+// Calls `function(count, arrays...)`, with one array for each operand, on each chunk of the range.
+template <class Rule, class Function>
+void for_each_chunk(const typename Rule::Options& options, const Task<Rule>& task,
+                    const typename Batch<Rule>::Walk* dims, int64_t begin, int64_t end,
+                    const Function& function) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    [&](Window<Rule, kIndex>&&... windows) {
+      for (int64_t first = begin; first < end; first += kChunk) {
+        const int count = static_cast<int>(std::min<int64_t>(kChunk, end - first));
+        function(count, windows.load(first, count)...);
+        (windows.store(first, count), ...);
+      }
+    }(Window<Rule, kIndex>(options, task, dims)...);
+  }(std::make_index_sequence<Batch<Rule>::kOperands>{});
+}
+
+}  // namespace toc::cpu

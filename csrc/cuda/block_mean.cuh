@@ -1,0 +1,80 @@
+// Means over blocks of consecutive elements. A few lanes of a warp share each block.
+#pragma once
+
+#include <utility>
+
+#include "cuda/table.cuh"
+
+namespace toc::cuda {
+
+template <class Rule, class = std::make_index_sequence<Rule::Operands::kCount>>
+struct BlockMean;
+
+template <class Rule, size_t... kIndex>
+struct BlockMean<Rule, std::index_sequence<kIndex...>> {
+  using Walk = Batch<Rule>::Walk;
+  using Real = Rule::Real;
+
+  // Each lane sums at least this many elements, which repays its index arithmetic.
+  static constexpr int kLeastPerLane = 8;
+
+  static TOC_INLINE int lanes_per_block(int64_t block) {
+    int lanes = 1;
+    while (lanes < 32 && 2 * lanes * kLeastPerLane <= block) lanes *= 2;
+    return lanes;
+  }
+
+  static int64_t tiles(const Task<Rule>& task, const Walk* /*dims*/) {
+    const int64_t block = task.per_tensor.block;
+    return ceil_div(ceil_div(task.numel, block), kThreads / lanes_per_block(block));
+  }
+
+  template <size_t kOperand>
+  static __device__ auto load(const Task<Rule>& task, int64_t offset) {
+    using Value = Rule::Operands::template At<kOperand>::Value;
+    const auto* data = static_cast<const Value*>(task.data[kOperand]);
+    return data != nullptr ? data[offset] : Value{};
+  }
+
+  // The sum over elements first + lane, first + lane + lanes, ... below first + length.
+  static __device__ Real lane_sum(const Rule& rule, const Task<Rule>& task, const Walk* dims,
+                                  int64_t first, int64_t length, int lane, int lanes) {
+    Real sum = 0;
+    const bool flat = task.rank == 0;
+    if (flat || dims->size % task.per_tensor.block == 0) {
+      // The block lies within one row of the walk, as a convolution's kernel does.
+      int64_t offsets[] = {(void(kIndex), flat ? first : 0)...};
+      add_offsets(dims, task.rank, first, offsets);
+      const int64_t strides[] = {(flat ? 1 : dims->strides[kIndex])...};
+#pragma unroll 4
+      for (int64_t i = lane; i < length; i += lanes) {
+        sum += rule(load<kIndex>(task, offsets[kIndex] + i * strides[kIndex])...);
+      }
+    } else {
+      for (int64_t i = lane; i < length; i += lanes) {
+        int64_t offsets[sizeof...(kIndex)] = {};
+        add_offsets(dims, task.rank, first + i, offsets);
+        sum += rule(load<kIndex>(task, offsets[kIndex])...);
+      }
+    }
+    return sum;
+  }
+
+  static __device__ void run(const Rule::Options& options, const Task<Rule>& task, const Walk* dims,
+                             int64_t tile) {
+    const int64_t block = task.per_tensor.block;
+    const int lanes = lanes_per_block(block);
+    const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
+    const int64_t index = (tile * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+    const int64_t length = at_most(task.numel - index * block, block);
+
+    Real sum =
+        lane_sum(Rule(options, task.per_tensor), task, dims, index * block, length, lane, lanes);
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      sum += __shfl_xor_sync(0xffffffff, sum, distance);
+    }
+    if (lane == 0 && length > 0) task.per_tensor.means[index] = sum / static_cast<Real>(length);
+  }
+};
+
+}  // namespace toc::cuda

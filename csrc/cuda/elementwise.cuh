@@ -1,0 +1,106 @@
+// The elementwise kernel: each thread takes one pack of up to 16 bytes from every operand.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/table.cuh"
+
+namespace toc::cuda {
+
+// One operand's share of a pack. Each operand decides for itself whether it can use one wide
+// access, so a tail, an odd offset or a stride slows that operand alone.
+template <class Kind, int kWidth>
+struct Pack {
+  using Value = Kind::Value;
+  struct alignas(sizeof(Value) * kWidth) Vector {
+    Value values[kWidth];
+  };
+
+  Vector vector{};
+
+  static __device__ bool is_wide(const Value* address, int64_t stride, int count) {
+    return stride == 1 && count == kWidth &&
+           reinterpret_cast<uintptr_t>(address) % sizeof(Vector) == 0;
+  }
+
+  template <class Options, class PerTensor>
+  __device__ Pack(const Options& options, const PerTensor& per_tensor, const void* memory,
+                  int64_t offset, int64_t stride, int count) {
+    if constexpr (Kind::kRead) {
+      const auto* data = static_cast<const Value*>(memory);
+      const bool plain = Kind::is_plain(per_tensor);
+      if (!Kind::kWritten && plain && data == nullptr) return;
+      if (plain && is_wide(data + offset, stride, count)) {
+        vector = *reinterpret_cast<const Vector*>(data + offset);
+      } else {
+        Kind::template gather<kWidth>(options, per_tensor, data, offset, stride, count,
+                                      vector.values);
+      }
+    }
+  }
+
+  __device__ void store(void* memory, int64_t offset, int64_t stride, int count) const {
+    if constexpr (Kind::kWritten) {
+      Value* address = static_cast<Value*>(memory) + offset;
+      if (is_wide(address, stride, count)) {
+        *reinterpret_cast<Vector*>(address) = vector;
+      } else {
+#pragma unroll
+        for (int i = 0; i < kWidth && i < count; ++i) address[i * stride] = vector.values[i];
+      }
+    }
+  }
+};
+
+template <class Rule, class = std::make_index_sequence<Rule::Operands::kCount>>
+struct Elementwise;
+
+template <class Rule, size_t... kIndex>
+struct Elementwise<Rule, std::index_sequence<kIndex...>> {
+  using Walk = Batch<Rule>::Walk;
+  template <size_t kOperand>
+  using Kind = Rule::Operands::template At<kOperand>;
+
+  static constexpr int kWidth = 16 / std::max({sizeof(typename Kind<kIndex>::Value)...});
+
+  // A pack never spans two rows of the walk's innermost dimension.
+  static int64_t tiles(const Task<Rule>& task, const Walk* dims) {
+    if (task.rank == 0) return ceil_div(task.numel, kWidth * kThreads);
+    return ceil_div(task.numel / dims->size * ceil_div(dims->size, kWidth), kThreads);
+  }
+
+  static __device__ void run(const Rule::Options& options, const Task<Rule>& task, const Walk* dims,
+                             int64_t tile) {
+    const int64_t pack = tile * kThreads + threadIdx.x;
+    if (task.rank == 0) {
+      const int64_t first = pack * kWidth;
+      if (first >= task.numel) return;
+      const int64_t offsets[] = {(void(kIndex), first)...};
+      const int64_t strides[] = {(void(kIndex), 1)...};
+      apply(options, task, offsets, strides, task.numel - first);
+    } else {
+      const int64_t packs_per_row = ceil_div(dims->size, kWidth);
+      const int64_t row = pack / packs_per_row;
+      if (row * dims->size >= task.numel) return;
+      const int64_t column = (pack - row * packs_per_row) * kWidth;
+      int64_t offsets[] = {column * dims->strides[kIndex]...};
+      add_offsets(dims + 1, task.rank - 1, row, offsets);
+      apply(options, task, offsets, dims->strides, dims->size - column);
+    }
+  }
+
+  static __device__ __forceinline__ void apply(const Rule::Options& options, const Task<Rule>& task,
+                                               const int64_t* offsets, const int64_t* strides,
+                                               int64_t left_in_row) {
+    const int count = static_cast<int>(at_most<int64_t>(left_in_row, kWidth));
+    [&](Pack<Kind<kIndex>, kWidth>... packs) {
+      const Rule rule(options, task.per_tensor);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) rule(packs.vector.values[i]...);
+      (packs.store(task.data[kIndex], offsets[kIndex], strides[kIndex], count), ...);
+    }({options, task.per_tensor, task.data[kIndex], offsets[kIndex], strides[kIndex], count}...);
+  }
+};
+
+}  // namespace toc::cuda

@@ -1,0 +1,56 @@
+#include "rules/adadelta.h"
+
+#include "ops/options.h"
+#include "ops/state.h"
+
+namespace toc {
+namespace {
+
+void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors& square_avg_list,
+              const Tensors& acc_delta_list, const Tensors& compensation_list,
+              const Tensors& step_list, const std::optional<Tensor>& layout, const Integers& rows,
+              double lr_value, const std::optional<Tensor>& lr_tensor, double rho, double eps,
+              double weight_decay, bool maximize) {
+  Call call("adadelta_", "params", param_list, Use::kWrite);
+  const Override lr(call, "lr", lr_value, lr_tensor);
+  if (!(rho >= 0 && rho <= 1)) call.name("rho").fail("must be between 0 and 1, got ", rho);
+  require_non_negative(call.name("eps"), eps);
+  require_non_negative(call.name("weight_decay"), weight_decay);
+
+  const Views params = call.params();
+  const Views grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead);
+  State state(call, layout, rows);
+  const Views square_avgs = state.moments("square_avgs", square_avg_list);
+  const Views acc_deltas = state.moments("acc_deltas", acc_delta_list);
+  const Views compensations = state.compensations(compensation_list);
+  const Views steps = state.counters("steps", step_list);
+  call.require_disjoint();
+
+  const DeviceScope scope(call.device());
+  call.for_each_type([&]<class T>(std::span<const size_t> positions) {
+    using Real = RealOf<T>;
+    Batch<Adadelta<T>> batch(positions.size());
+    for (const size_t i : positions) {
+      batch.add(params[i],
+                {params[i].strided(), grads[i].strided(), square_avgs[i].strided(),
+                 acc_deltas[i].strided(), kIs16Bit<T> ? compensations[i].strided() : Strided{}});
+    }
+    for_each_element(scope.context,
+                     {.lr = lr.scalar<Real>(),
+                      .rho = static_cast<Real>(rho),
+                      .one_minus_rho = static_cast<Real>(1 - rho),
+                      .eps = static_cast<Real>(eps),
+                      .weight_decay = static_cast<Real>(weight_decay),
+                      .grad_sign = static_cast<Real>(maximize ? -1 : 1)},
+                     batch);
+  });
+  state.increment(scope.context, {steps});
+}
+
+}  // namespace
+
+void register_adadelta(Library& library) {
+  library.impl("adadelta_", TORCH_BOX(&adadelta));
+}
+
+}  // namespace toc

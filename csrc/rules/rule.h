@@ -1,0 +1,89 @@
+// What a launcher needs to know about a rule. An elementwise rule is a type with
+//
+//   Operands      an OperandList: the arguments of operator(), in order
+//   Options       what one call shares
+//   PerTensor     what differs between its tensors
+//   Rule(options, per_tensor)   computes the coefficients, outside the element loop
+//   operator()    the formula, for one element
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <tuple>
+#include <type_traits>
+
+#include "rules/numeric.h"
+
+namespace toc {
+
+struct Nothing {};
+
+// An operand in memory. A read-only one may be given as a null pointer, and then reads as zero.
+template <class T, bool kIsRead, bool kIsWritten>
+struct Operand {
+  using Value = T;
+  static constexpr bool kRead = kIsRead;
+  static constexpr bool kWritten = kIsWritten;
+
+  // False where element i is not data[i].
+  template <class PerTensor>
+  static TOC_INLINE bool is_plain(const PerTensor& /*per_tensor*/) {
+    return true;
+  }
+
+  // Fetches `count` elements, at most kMost, from `offset` in steps of `stride`.
+  template <int kMost, class Options, class PerTensor>
+  static TOC_INLINE void gather(const Options& /*options*/, const PerTensor& /*per_tensor*/,
+                                const T* data, int64_t offset, int64_t stride, int count, T* out) {
+    TOC_UNROLL
+    for (int i = 0; i < kMost && i < count; ++i) out[i] = data[offset + i * stride];
+  }
+};
+
+template <class T>
+using Read = Operand<T, true, false>;
+template <class T>
+using Write = Operand<T, false, true>;
+template <class T>
+using Update = Operand<T, true, true>;
+
+// One stored value for every `per_tensor.block` consecutive elements.
+template <class T>
+struct ReadPerBlock : Read<T> {
+  template <class PerTensor>
+  static TOC_INLINE bool is_plain(const PerTensor& per_tensor) {
+    return per_tensor.block == 1;
+  }
+
+  template <int kMost, class Options, class PerTensor>
+  static TOC_INLINE void gather(const Options& /*options*/, const PerTensor& per_tensor,
+                                const T* data, int64_t offset, int64_t stride, int count, T* out) {
+    const int64_t block = per_tensor.block;
+    const int64_t whole_blocks = stride < block ? 0 : stride / block;
+    const int64_t rest = stride - whole_blocks * block;
+    int64_t index = offset / block;
+    int64_t within = offset - index * block;
+    TOC_UNROLL
+    for (int i = 0; i < kMost && i < count; ++i) {
+      out[i] = data[index];
+      within += rest;
+      const bool carry = within >= block;
+      within -= carry ? block : 0;
+      index += whole_blocks + (carry ? 1 : 0);
+    }
+  }
+};
+
+template <class... Kinds>
+struct OperandList {
+  static constexpr size_t kCount = sizeof...(Kinds);
+  template <size_t kIndex>
+  using At = std::tuple_element_t<kIndex, std::tuple<Kinds...>>;
+};
+
+// The operands of a rule that moves a weight: a 16-bit one has its compensation come last.
+template <class T, class... Kinds>
+using WithCompensation = std::conditional_t<kIs16Bit<T>, OperandList<Kinds..., Update<float>>,
+                                            OperandList<Kinds...>>;
+
+}  // namespace toc

@@ -1,0 +1,136 @@
+"""One table of optimizers, and a run of any of them beside its reference."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import references
+import torch
+from references import reals, wide
+from torch import nn
+
+import torch_optim_cuda as toc
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+SHAPES = [(7,), (33, 5), (4, 3, 3, 3), (), (1030,), (0, 3)]
+
+
+class Case(NamedTuple):
+    ours: type
+    reference: Callable
+    step: Callable
+    moments: tuple[str, str]
+    variants: list[dict]
+
+
+ADADELTA = Case(
+    toc.Adadelta,
+    partial(torch.optim.Adadelta, foreach=False),
+    lambda optimizer, hessians: optimizer.step(),
+    ("square_avg", "acc_delta"),
+    [
+        {},
+        {"lr": 0.3, "rho": 0.5, "eps": 1e-3, "weight_decay": 0.1, "maximize": True},
+        {"rho": 0.0},
+        {"rho": 0.9999},
+    ],
+)
+ADAHESSIAN = Case(
+    toc.AdaHessian,
+    references.AdaHessian,
+    lambda optimizer, hessians: optimizer.step(hessian=hessians),
+    ("exp_avg", "exp_hessian_diag_sq"),
+    [
+        {},
+        {"lr": 0.05, "betas": (0.5, 0.9), "weight_decay": 0.1, "maximize": True, "average": 4},
+        {"hessian_power": 0.5, "average": None, "max_update": 0.1, "eps": 1e-2},
+        {"bias_correction": False, "max_update": None, "average": 100, "betas": (0.0, 0.0)},
+    ],
+)
+every_optimizer = pytest.mark.parametrize(
+    "case", [ADADELTA, ADAHESSIAN], ids=lambda case: case.ours.__name__
+)
+
+
+def make_params(device, dtype=torch.float32, shapes=SHAPES):
+    return [nn.Parameter(random_like(torch.empty(s, dtype=dtype, device=device))) for s in shapes]
+
+
+def random_like(tensor):
+    return torch.empty_like(tensor).copy_(torch.randn_like(wide(tensor)))
+
+
+def give_gradients(params):
+    """Sets random gradients, and returns random curvature."""
+    for param in params:
+        param.grad = random_like(param)
+    return [random_like(param) for param in params]
+
+
+def take_step(case, optimizer):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    case.step(optimizer, give_gradients(params))
+
+
+def snapshot(optimizer):
+    saved = optimizer.state_dict()
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    progress = saved["param_groups"][0].get("probes_drawn", 0)
+    return [param.detach().clone() for param in params], copy.deepcopy(saved["state"]), progress
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Twins:
+    """Our optimizer, and the reference on float64 copies of the same parameters."""
+
+    def __init__(self, case, params, **options):
+        self.case, self.params = case, list(params)
+        self.copies = [wide(param).requires_grad_() for param in params]
+        self.optimizer = case.ours(params, **options)
+        self.reference = case.reference(self.copies, **options)
+
+    def step(self, hessians=None, run=None):
+        hessians = hessians or give_gradients(self.params)
+        for param, twin in zip(self.params, self.copies, strict=True):
+            twin.grad = None if param.grad is None else wide(param.grad)
+        (run or partial(self.case.step, self.optimizer))(hessians)
+        self.case.step(self.reference, [wide(hessian) for hessian in hessians])
+
+    def check(self):
+        for param, twin in zip(self.params, self.copies, strict=True):
+            state, expected = (
+                self.optimizer.state.get(param, {}),
+                self.reference.state.get(twin, {}),
+            )
+            assert state.keys() - {"compensation"} == expected.keys()
+            tolerance = 1e-11 if reals(param).dtype == torch.float64 else 3e-5
+            weight = wide(param) + wide(state.get("compensation", torch.zeros(())))
+            torch.testing.assert_close(weight, twin.detach(), rtol=tolerance, atol=tolerance)
+            for name, value in expected.items():
+                if name in self.case.moments:
+                    floor = tolerance * float(value.abs().max()) / 10 if value.numel() else 0
+                    torch.testing.assert_close(wide(state[name]), value, rtol=tolerance, atol=floor)
+                else:
+                    assert float(state[name]) == float(value)
+
+
+def closure_for(optimizer_or_model, compute_loss):
+    def closure():
+        optimizer_or_model.zero_grad()
+        loss = compute_loss()
+        loss.backward()
+        return loss
+
+    return closure
+
+
+def regression(device, dtype=torch.float64, rows=32):
+    """A smooth network and a batch for it."""
+    torch.manual_seed(1)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).to(device, dtype)
+    return model, torch.randn(rows, 4).to(device, dtype), torch.randn(rows, 2).to(device, dtype)

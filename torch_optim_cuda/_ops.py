@@ -1,0 +1,60 @@
+"""Loads the operator libraries, and does for an op what the stable ABI cannot."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CPU_LIBRARY = Path(__file__).with_name("_ops_cpu.abi3.so")
+_CUDA_LIBRARY = Path(__file__).with_name("_ops_cuda.abi3.so")
+
+if not _CPU_LIBRARY.exists():
+    raise ImportError("torch_optim_cuda is not built: run `make build` or `pip install .`")
+torch.ops.load_library(_CPU_LIBRARY)
+# A CPU-only torch lacks symbols that the CUDA library needs.
+if torch.version.cuda is not None and _CUDA_LIBRARY.exists():
+    torch.ops.load_library(_CUDA_LIBRARY)
+
+_library = torch.library.Library("torch_optim_cuda", "FRAGMENT")
+
+
+def _in_place(name: str) -> Callable[..., None]:
+    """An op that writes to its first argument, a list that may hold parameters."""
+    op = getattr(torch.ops.torch_optim_cuda, name).default
+    torch.library.register_fake(op, lambda *args: None, lib=_library)
+    # Autograd's default fallback would visit every tensor only to find nothing to record.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+    def call(written: Sequence[Tensor], *args: Any) -> None:
+        if not written:
+            return
+        if torch.compiler.is_compiling():
+            with torch.no_grad():
+                op(written, *args)
+        else:
+            op(written, *args)
+            # Otherwise a backward pass through the old values would run, and be silently wrong.
+            torch.autograd.graph.increment_version(written)
+
+    return call
+
+
+adadelta_ = _in_place("adadelta_")
+adahessian_ = _in_place("adahessian_")
+add_curvature_ = _in_place("add_curvature_")
+fill_probe_ = _in_place("fill_probe_")
+perturb_ = _in_place("perturb_")
+restore_ = _in_place("restore_")
+find_overlap = torch.ops.torch_optim_cuda.find_overlap.default
+
+
+def scheduled(value: float | Tensor) -> tuple[float, Tensor | None]:
+    """An op's two arguments for an option that a scheduler changes."""
+    if isinstance(value, Tensor):
+        return 0.0, value
+    if torch.compiler.is_compiling():
+        # A float argument is compiled in. Multiplied into a tensor, it becomes an input.
+        return 0.0, torch.ones((), dtype=torch.float64, device="cpu") * value
+    return value, None

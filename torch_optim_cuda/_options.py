@@ -1,0 +1,79 @@
+"""What an optimizer's options may be. Every comparison is written so that NaN fails it."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Option(NamedTuple):
+    expected: str
+    accepts: Callable[[Any], bool]
+
+
+def _number(expected: str, in_range: Callable[[float], bool]) -> Option:
+    def accepts(value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.numel() == 1 and in_range(value.item())
+        return isinstance(value, (float, Real)) and in_range(float(value))
+
+    return Option(expected, accepts)
+
+
+def integer(least: int, below: float = math.inf) -> Option:
+    limit = "" if below == math.inf else f" and below {below}"
+    return Option(
+        f"an integer of at least {least}{limit}",
+        lambda value: (
+            isinstance(value, Integral)
+            and not isinstance(value, bool)
+            and least <= int(value) < below
+        ),
+    )
+
+
+def either(option: Option, *values: str | None) -> Option:
+    return Option(
+        " or ".join([*map(repr, values), option.expected]),
+        lambda value: value in values or option.accepts(value),
+    )
+
+
+def pair(option: Option) -> Option:
+    return Option(
+        f"a pair, each {option.expected}",
+        lambda value: (
+            isinstance(value, (tuple, list)) and len(value) == 2 and all(map(option.accepts, value))
+        ),
+    )
+
+
+FLAG = Option("True or False", lambda value: value in (True, False))
+NON_NEGATIVE = _number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
+POSITIVE = _number("a finite number above 0", lambda x: 0 < x < math.inf)
+LIMIT = either(_number("a number above 0", lambda x: x > 0), None)
+FRACTION = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)
+DECAY = _number("a number of at least 0 and below 1", lambda x: 0 <= x < 1)
+SEED = integer(0, 2**64)
+LEARNING_RATE = Option(
+    f"{NON_NEGATIVE.expected}, or one such number in a float32 or float64 tensor",
+    lambda value: (
+        (not isinstance(value, Tensor) or value.dtype in (torch.float32, torch.float64))
+        and NON_NEGATIVE.accepts(value)
+    ),
+)
+
+
+def check_options(
+    owner: str, options: Mapping[str, Option], values: Mapping[str, Any], *, wait: bool = True
+) -> None:
+    """Without `wait`, tensors on a GPU pass unread, since reading would synchronise."""
+    for name, option in options.items():
+        value = values[name]
+        if not wait and isinstance(value, Tensor) and value.is_cuda:
+            continue
+        if not option.accepts(value):
+            raise ValueError(f"{owner}: {name} must be {option.expected}, got {value!r}")

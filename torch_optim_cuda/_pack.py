@@ -1,0 +1,83 @@
+"""The state of several parameters in flat buffers, one for each kind of state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._tensors import STATE_DTYPE
+
+COMPENSATION = "compensation"
+# Slots begin at multiples of this many elements, so that no two share a 128-byte cache line.
+_ALIGNMENT = 32
+
+
+class StateNames(NamedTuple):
+    counters: tuple[str, ...]
+    """One float32 number for each parameter."""
+    moments: tuple[str, ...]
+    """Tensors of the parameter's shape."""
+
+
+def _signature(param: Tensor) -> tuple[Any, ...]:
+    return id(param), param.shape, param.stride(), param.dtype, param.device
+
+
+class Pack:
+    """Holds the state of parameters that have one device and one dtype.
+
+    `entries` has each parameter's state as views of the buffers, for `optimizer.state`. It starts
+    as a copy of `initial`, and as zero where that has nothing.
+    """
+
+    def __init__(
+        self, names: StateNames, params: list[Tensor], initial: Sequence[Mapping[str, Any]]
+    ) -> None:
+        self.params = params
+        self._signatures = [_signature(param) for param in params]
+        dtype, device = STATE_DTYPE[params[0].dtype], params[0].device
+        moments = names.moments + ((COMPENSATION,) if dtype != params[0].dtype else ())
+
+        slots, size = [], 0
+        for param in params:
+            # State follows its parameter's order in memory, without any gaps that it has.
+            slots.append((param.shape, torch.empty_like(param, device="meta").stride(), size))
+            size += -(-param.numel() // _ALIGNMENT) * _ALIGNMENT
+        rows = [[offset, len(shape), *shape, *strides] for shape, strides, offset in slots]
+        width = max(map(len, rows))
+        self.layout = torch.tensor([row + [0] * (width - len(row)) for row in rows], device="cpu")
+
+        self.buffers: dict[str, list[Tensor]] = {COMPENSATION: []}
+        views: dict[str, Sequence[Tensor]] = {}
+        for name in names.counters:
+            buffer = torch.zeros(len(params), dtype=torch.float32, device=device)
+            self.buffers[name] = [buffer]
+            views[name] = [buffer[row] for row in range(len(params))]
+        for name in moments:
+            buffer = torch.zeros(size, dtype=dtype, device=device)
+            self.buffers[name] = [buffer]
+            views[name] = [buffer.as_strided(*slot) for slot in slots]
+
+        self.entries = [{name: views[name][row] for name in views} for row in range(len(params))]
+        with torch.no_grad():
+            for entry, values in zip(self.entries, initial, strict=True):
+                for name in entry.keys() & values.keys():
+                    entry[name].copy_(torch.as_tensor(values[name]).reshape(entry[name].shape))
+        self._addresses = self._current_addresses()
+        self.storages = [self.buffers[name][0].untyped_storage() for name in views]
+
+    def _current_addresses(self) -> list[int]:
+        return [view.data_ptr() for entry in self.entries for view in entry.values()]
+
+    def is_intact(self, state: Mapping[Tensor, Mapping[str, Any]]) -> bool:
+        """Whether the parameters are as they were, and `state` still shows the buffers."""
+        return (
+            self._signatures == [_signature(param) for param in self.params]
+            and self._addresses == self._current_addresses()
+            and all(
+                state.get(param, {}).get(name) is view
+                for param, entry in zip(self.params, self.entries, strict=True)
+                for name, view in entry.items()
+            )
+        )

@@ -1,0 +1,147 @@
+"""Keeps an optimizer's packed state in step with `optimizer.state` and `param_groups`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, MutableMapping
+from itertools import chain
+from numbers import Real
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._pack import COMPENSATION, Pack, StateNames
+from ._tensors import first_positions, is_capturing
+
+Group = dict[str, Any]
+State = MutableMapping[Tensor, Any]
+
+
+class Placed(NamedTuple):
+    pack: Pack
+    group: int
+    positions: list[int]
+    """Of the pack's parameters, among all of the optimizer's."""
+
+
+def all_params(groups: Iterable[Group]) -> list[Tensor]:
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
+
+
+def check_entry(
+    owner: str, names: StateNames, entry: Mapping[str, Any], param: Tensor, position: int
+) -> None:
+    """Checks state that comes from a checkpoint or that the user has edited."""
+    for name in (*names.counters, *names.moments, COMPENSATION):
+        if name not in entry:
+            if name == COMPENSATION:
+                continue
+            raise ValueError(
+                f"{owner}: the state of parameter {position} has no {name!r}, only "
+                f"{list(entry)}. Is it from another optimizer?"
+            )
+        value = entry[name]
+        where = f"{owner}: state {name!r} of parameter {position}"
+        if name in names.counters:
+            if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)):
+                raise ValueError(f"{where} must be one number, got {value!r}")
+        elif not isinstance(value, Tensor) or value.is_complex() != param.is_complex():
+            found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"{where} is {found}, but the parameter has dtype {param.dtype}")
+        elif value.shape != param.shape:
+            raise ValueError(
+                f"{where} has shape {list(value.shape)}, but the parameter has shape "
+                f"{list(param.shape)}. Is it from another model?"
+            )
+
+
+class Store:
+    """The packs of one optimizer. A parameter joins one when it first has a gradient."""
+
+    def __init__(self, owner: str, names: StateNames) -> None:
+        self.owner = owner
+        self.names = names
+        self.placed: list[Placed] = []
+        self._stateless: list[Tensor] = []
+        self._storages: list[int] = []
+        self._objects: list[object] = []
+        self._numbers: list[int] | None = None
+
+    def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[int]]:
+        """What any edit by the user would change. This runs every step, so it avoids Python loops.
+
+        Assigning to a state tensor's `.data` keeps the object, but releases its hold on the
+        buffer. Counting the holders costs far less than asking each view for its address.
+        """
+        params = all_params(groups)
+        numbers = [len(group["params"]) for group in groups]
+        numbers += map(torch._C._storage_Use_Count, self._storages)
+        numbers += map(Tensor.data_ptr, params)
+        return [*params, *state, *chain.from_iterable(map(dict.values, state.values()))], numbers
+
+    def is_current(self, state: State, groups: list[Group]) -> bool:
+        objects, numbers = self._observe(state, groups)
+        return (
+            numbers == self._numbers
+            and len(objects) == len(self._objects)
+            and all(map(is_, objects, self._objects))
+            and not [param for param in self._stateless if param.grad is not None]
+        )
+
+    def refresh(self, state: State, groups: list[Group], *, start: bool = True) -> None:
+        """Packs whatever state is not packed, and points `state` at the result.
+
+        With `start`, a parameter that has a gradient and no state gets zero state.
+        """
+        params = all_params(groups)
+        group_at = [index for index, group in enumerate(groups) for _ in group["params"]]
+        unplaced = {id(params[position]): position for position in first_positions(params)}
+
+        # Intact packs stay where they are: a captured graph may hold their addresses.
+        placed = []
+        for pack, _, _ in self.placed:
+            positions = [unplaced[id(param)] for param in pack.params if id(param) in unplaced]
+            in_groups = {group_at[position] for position in positions}
+            if len(positions) == len(pack.params) and len(in_groups) == 1 and pack.is_intact(state):
+                placed.append(Placed(pack, in_groups.pop(), positions))
+                for param in pack.params:
+                    del unplaced[id(param)]
+
+        stateless = []
+        waiting = defaultdict(list)
+        for position in unplaced.values():
+            param = params[position]
+            if state.get(param):
+                check_entry(self.owner, self.names, state[param], param, position)
+            elif param.grad is None or not start:
+                stateless.append(param)
+                continue
+            waiting[group_at[position], param.device, param.dtype].append(position)
+        fresh = [
+            Placed(self._pack([params[i] for i in positions], state), group, positions)
+            for (group, _, _), positions in waiting.items()
+        ]
+
+        # Nothing has changed up to here, so an error above loses nothing.
+        for pack, _, _ in fresh:
+            for param, entry in zip(pack.params, pack.entries, strict=True):
+                state[param].pop(COMPENSATION, None)
+                state[param].update(entry)
+        # The op checks the first call's arguments before it writes. Python must check the others'.
+        self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
+        self._stateless = stateless
+        self._storages = [s._cdata for pack, _, _ in self.placed for s in pack.storages]
+        self._objects, self._numbers = self._observe(state, groups)
+
+    def _pack(self, params: list[Tensor], state: State) -> Pack:
+        if is_capturing():
+            raise RuntimeError(
+                f"{self.owner}: state cannot be created while a CUDA graph is captured, because "
+                "every replay would reset it. Run one step before the capture."
+            )
+        # State made under inference mode could not be loaded into or edited outside it.
+        with torch.inference_mode(False):
+            return Pack(self.names, params, [state.get(param, {}) for param in params])

@@ -1,0 +1,139 @@
+"""Checks that a closure's two gradients can be subtracted. They synchronise, so they run rarely."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._optimizer import Closure, PerParam, evaluate
+from .._tensors import STATE_DTYPE
+from .probe import FULL_PRECISION, Probe
+
+_FLOAT32_BITS = 24
+_AUTOCAST_BITS = (8, 11)  # bfloat16 and float16
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(STATE_DTYPE[tensor.dtype])
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return sum(float(torch.linalg.vector_norm(_wide(tensor))) ** 2 for tensor in tensors) ** 0.5
+
+
+def _bits_in_use(grad: Tensor) -> Tensor:
+    """The most significant bits that any element of a float32 tensor needs, or 0 if all are zero."""
+    significands = grad.detach().view(torch.int32) | (1 << (_FLOAT32_BITS - 1))
+    lowest_bit = significands.bitwise_and_(-significands).min()
+    return (_FLOAT32_BITS - lowest_bit.log2().round()) * grad.any()
+
+
+def _has_cast(loss: Any) -> bool:
+    waiting, seen = [getattr(loss, "grad_fn", None)], {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if node.name() == "ToCopyBackward0":
+                return True
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return False
+
+
+class WatchedPass:
+    """Runs the closure once, and looks at the gradients as backward delivers them."""
+
+    def __init__(self, probe: Probe, closure: Closure) -> None:
+        self._probe = probe
+        self._bits: list[tuple[int, Tensor]] = []
+        self._delivered: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self._outdated = False
+        with ExitStack() as hooks:
+            for position in probe.positions:
+                hook = partial(self._on_gradient, position)
+                hooks.enter_context(probe.params[position].register_hook(hook))
+            self.loss = evaluate(closure)
+
+    def _on_gradient(self, position: int, grad: Tensor | None) -> None:
+        if grad is None or grad.layout != torch.strided:
+            return
+        if grad.dtype == torch.float32 and grad.numel() > 0:
+            self._bits.append((position, _bits_in_use(grad)))
+        self._outdated = True
+        # Queued twice, so as to run after DDP's own callback has averaged the gradients.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(self._after_backward))
+
+    def _after_backward(self) -> None:
+        if self._outdated:
+            self._outdated = False
+            self._delivered = {
+                position: (grad, grad._version, torch.linalg.vector_norm(grad.detach()))
+                for position in self._probe.positions
+                if (grad := self._probe.params[position].grad) is not None and not grad.is_sparse
+            }
+
+    def changed_gradient(self) -> int | None:
+        """The position of a gradient that the closure edited after its last backward pass."""
+        for position, (grad, version, norm) in self._delivered.items():
+            current = self._probe.params[position].grad
+            if current is None:
+                continue
+            # An edit through .data leaves the version alone, so the values are compared too.
+            now = torch.linalg.vector_norm(current.detach())
+            edited = current is grad and grad._version != version
+            if edited or not torch.allclose(now, norm, rtol=0, atol=0, equal_nan=True):
+                return position
+        return None
+
+    def precisions(self) -> list[int]:
+        """The significant bits with which the closure sees each parameter.
+
+        Autocast hides inside the closure, but a gradient that has come back through a cast holds
+        only 16-bit values. So does a gradient of round numbers, hence the search for other signs.
+        """
+        used: dict[int, int] = {}
+        for position, bits in self._bits:
+            used[position] = max(used.get(position, 0), int(bits))
+        precisions = [FULL_PRECISION] * len(self._probe.params)
+        narrow = {i: bits for i, bits in used.items() if 0 < bits <= max(_AUTOCAST_BITS)}
+        if narrow and (set(narrow.values()) & set(_AUTOCAST_BITS) or _has_cast(self.loss)):
+            precision = min(bits for bits in _AUTOCAST_BITS if bits >= max(narrow.values()))
+            for position in narrow:
+                precisions[position] = precision
+        return precisions
+
+
+def losses_agree(
+    probe: Probe, losses: tuple[Any, Any], perturbed: PerParam, grads: PerParam
+) -> bool:
+    """Whether the two passes look like one smooth function: ΔL ≈ ½(g + g′)·Δθ."""
+    try:
+        change = float(torch.as_tensor(losses[1] - losses[0], dtype=torch.float64).detach())
+    except (TypeError, ValueError, RuntimeError):  # The closure returns no single number.
+        return False
+    predicted = 0.0
+    with probe.perturbed(probe.n_samples - 1) as saved:
+        for position, start in saved.items():
+            step = _wide(probe.params[position]) - _wide(start)
+            for grad in (perturbed[position], grads[position]):
+                if grad is not None:
+                    predicted += float((_wide(grad).conj() * step).real.sum()) / 2
+    return abs(change - predicted) <= 0.1 * abs(predicted)
+
+
+def gradients_repeat(first: PerParam, second: PerParam, perturbed: PerParam) -> bool:
+    """Whether two gradients at θ differ by little more than non-deterministic kernels explain."""
+
+    def distance(others: PerParam) -> float:
+        return _norm(
+            _wide(grad) - (0 if other is None else _wide(other))
+            for grad, other in zip(first, others, strict=True)
+            if grad is not None
+        )
+
+    size = _norm(grad for grad in first if grad is not None)
+    # Written so that gradients that overflowed, which say nothing, pass.
+    return not distance(second) > max(1e-3 * size, 0.25 * distance(perturbed))

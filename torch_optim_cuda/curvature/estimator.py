@@ -1,0 +1,179 @@
+"""Supplies AdaHessian with curvature: when it is due, from which source, and with which probe."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._optimizer import Closure, PerParam, evaluate
+from .._store import Group, all_params
+from .._tensors import is_capturing
+from .exact import exact_curvature
+from .finite_difference import FiniteDifference, Grads
+from .probe import Probe
+
+# The estimator's keys in a checkpoint's first group.
+PROGRESS = ("probes_drawn", "steps_in_cycle")
+
+
+class Curvature(NamedTuple):
+    values: PerParam | None
+    """One for each parameter, or None on a step that does not measure."""
+    probed: bool = False
+    """Whether a probe was spent on it."""
+    precisions: Sequence[int] | None = None
+    """Given if `values` are still the perturbed gradients, for the kernel to subtract."""
+
+
+class _Accumulated:
+    """The curvature of the micro-batches so far. It lasts as long as their gradients do."""
+
+    def __init__(self, params: list[Tensor], sums: Grads | None) -> None:
+        self.sums = sums
+        self._grads = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
+
+    def has_gradients(self) -> bool:
+        return any(param.grad is grad for param, grad, _ in self._grads)
+
+    def was_zeroed(self) -> bool:
+        """By `zero_grad` on the optimizer or the model, as after a step that a scaler skipped."""
+        if not self.has_gradients():
+            return True
+        if all(grad._version == version for _, grad, version in self._grads):
+            return False
+        return not any(grad.any() for _, grad, _ in self._grads)
+
+
+def _completed(values: Grads, params: list[Tensor]) -> Grads:
+    """Gives zero curvature to a gradient that has none."""
+    return [
+        torch.zeros_like(param) if value is None and param.grad is not None else value
+        for param, value in zip(params, values, strict=True)
+    ]
+
+
+class Estimator:
+    def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
+        self._owner = owner
+        self._finite_difference = FiniteDifference(owner, buffers)
+        self.resume(0, 0)
+
+    def resume(self, probes_drawn: int, steps_in_cycle: int) -> None:
+        # Tensors, because a compiled step would drop an increment of a Python number.
+        with torch.inference_mode(False):
+            self._draw = torch.tensor(probes_drawn, device="cpu")
+            self._steps_in_cycle = torch.tensor(steps_in_cycle, device="cpu")
+        self._accumulated: _Accumulated | None = None
+
+    def progress(self) -> dict[str, int]:
+        return dict(zip(PROGRESS, (int(self._draw), int(self._steps_in_cycle)), strict=True))
+
+    def is_due(self, groups: list[Group]) -> bool:
+        period: int = groups[0]["update_each"]
+        if period == 1:
+            return True
+        if is_capturing():
+            raise RuntimeError(
+                f"{self._owner}: a CUDA graph repeats one kind of step, so it needs update_each=1"
+            )
+        return int(self._steps_in_cycle) % period == 0
+
+    def _probe(self, groups: list[Group]) -> Probe:
+        params = all_params(groups)
+        # Beside the parameters, where the replay of a CUDA graph can advance it.
+        self._draw = self._draw.to(params[0].device)
+        deltas = [group["delta"] for group in groups for _ in group["params"]]
+        return Probe(params, deltas, groups[0]["seed"], self._draw, groups[0]["n_samples"])
+
+    def _continues_accumulation(self) -> bool:
+        if self._accumulated is not None and self._accumulated.was_zeroed():
+            self._accumulated = None
+        return self._accumulated is not None
+
+    def accumulate(self, closure: Closure, groups: list[Group]) -> Any:
+        params = all_params(groups)
+        self._continues_accumulation()
+        sums = self._accumulated.sums if self._accumulated else None
+        due = self.is_due(groups)
+        held = self._finite_difference.take_gradients(params)
+        try:
+            if due:
+                measurement = self._finite_difference.measure(closure, self._probe(groups))
+                loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
+            else:
+                loss = evaluate(closure)
+        except BaseException:
+            self._finite_difference.take_gradients(params)
+            raise
+        finally:
+            _add_to_gradients(params, held)
+        self._accumulated = _Accumulated(params, sums)
+        return loss
+
+    def measure(self, closure: Closure, groups: list[Group], scaled: bool) -> tuple[Any, Curvature]:
+        """After `accumulate`, the closure is the last micro-batch."""
+        if self._continues_accumulation():
+            return self.accumulate(closure, groups), self.collect(groups, scaled)
+        if not self.is_due(groups):
+            return evaluate(closure), Curvature(None)
+        probe = self._probe(groups)
+        measurement = self._finite_difference.measure(closure, probe)
+        if probe.n_samples == 1 and not scaled:
+            values, precisions = measurement.perturbed, probe.precisions
+        else:
+            values, precisions = measurement.add_to([None] * len(probe.params)), None
+        return measurement.loss, Curvature(_completed(values, probe.params), True, precisions)
+
+    def collect(self, groups: list[Group], scaled: bool) -> Curvature:
+        """The curvature that `accumulate` or `backward(create_graph=True)` has prepared."""
+        if self._accumulated is None or not self._accumulated.has_gradients():
+            return self._from_graph(groups, scaled)
+        if self._accumulated.sums is None:
+            return Curvature(None)
+        return Curvature(_completed(self._accumulated.sums, all_params(groups)), probed=True)
+
+    @torch.compiler.disable
+    def _from_graph(self, groups: list[Group], scaled: bool) -> Curvature:
+        params = all_params(groups)
+        with_grad = [(param, param.grad) for param in params if param.grad is not None]
+        if not with_grad:
+            return Curvature(None)
+        if not self.is_due(groups):
+            for param, grad in with_grad:
+                if grad.requires_grad:
+                    param.grad = grad.detach()
+            return Curvature(None)
+        if not any(grad.requires_grad for _, grad in with_grad):
+            raise RuntimeError(
+                f"{self._owner}: step() has no source of curvature. Call it in one of three ways:\n"
+                "  optimizer.step(closure), or optimizer.accumulate(closure); optimizer.step()\n"
+                "  loss.backward(create_graph=True); optimizer.step()\n"
+                "  loss.backward(); optimizer.step(hessian=[one tensor for each parameter])"
+            )
+        values = exact_curvature(self._probe(groups), scaled=scaled)
+        return Curvature(_completed(values, params), probed=True)
+
+    def discard(self) -> None:
+        self._accumulated = None
+
+    def advance(self, groups: list[Group], curvature: Curvature) -> None:
+        """Counts a step that was taken."""
+        self._accumulated = None
+        if curvature.probed:
+            self._draw.add_(1)
+        if groups[0]["update_each"] > 1:
+            self._steps_in_cycle.add_(1)
+
+
+@torch.no_grad()
+def _add_to_gradients(params: list[Tensor], held: Grads) -> None:
+    totals, terms = [], []
+    for param, total in zip(params, held, strict=True):
+        if total is not None:
+            if param.grad is not None:
+                totals.append(total)
+                terms.append(param.grad)
+            param.grad = total
+    if totals:
+        torch._foreach_add_(totals, terms)

@@ -1,0 +1,189 @@
+"""Curvature from ordinary backward passes: Hz ≈ (∇L(θ + δz) − ∇L(θ)) / δ."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._optimizer import Closure, evaluate
+from .._tensors import check_like, is_capturing
+from . import audit
+from .probe import FULL_PRECISION, Probe
+from .replay import Replay, replaying
+
+Grads = list[Tensor | None]
+
+
+class Measurement(NamedTuple):
+    probe: Probe
+    loss: Any
+    grads: Grads
+    perturbed: Grads
+    """The last sample's gradients, which the update kernel can subtract by itself."""
+    earlier: Grads
+    """The other samples' share of the signed estimate."""
+
+    def add_to(self, sums: Grads) -> Grads:
+        """Adds the signed estimate to `sums`, and returns it."""
+        for position, share in enumerate(self.earlier):
+            if share is not None:
+                total = sums[position]
+                sums[position] = share if total is None else total.add_(share)
+        self.probe.add(sums, self.probe.n_samples - 1, measured=self.perturbed, grads=self.grads)
+        return sums
+
+
+def _identity(closure: Closure) -> int:
+    """What stays the same when a training loop defines its closure anew for each batch."""
+    if isinstance(closure, partial):
+        return _identity(closure.func)
+    return hash(getattr(closure, "__code__", type(closure)))
+
+
+class FiniteDifference:
+    """Measures closures, and remembers what their audits have shown.
+
+    The pass at θ comes last, so whatever the closure leaves behind, `.grad` included, is from θ.
+    """
+
+    def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
+        self._owner = owner
+        self._buffers = [buffers] if isinstance(buffers, (Tensor, nn.Module)) else list(buffers)
+        for item in self._buffers:
+            if not isinstance(item, (Tensor, nn.Module)):
+                raise TypeError(f"{owner}: buffers must hold tensors or modules, got {item!r}")
+        self._measurements: Counter[int] = Counter()
+        self._repeatable: set[int] = set()
+        self._precisions: list[int] = []
+        self._reuses_gradient_memory = False
+
+    def take_gradients(self, params: list[Tensor]) -> Grads:
+        """Moves the gradients out of `.grad`, where the next pass would overwrite them."""
+        grads: Grads = []
+        for param in params:
+            grad, param.grad = param.grad, None
+            if grad is not None and grad.requires_grad:
+                grad = grad.detach()
+            grads.append(
+                grad.clone() if grad is not None and self._reuses_gradient_memory else grad
+            )
+        return grads
+
+    def measure(self, closure: Closure, probe: Probe) -> Measurement:
+        """Leaves the gradient at θ in `.grad`. If it raises, the gradients are None."""
+        key = _identity(closure)
+        count = self._measurements[key] + 1
+        audited = count.bit_count() == 1 and not is_capturing()
+        self._precisions += [FULL_PRECISION] * (len(probe.params) - len(self._precisions))
+        probe.precisions = self._precisions
+        try:
+            with replaying(closure, probe.params, self._buffers) as replay:
+                while (result := self._attempt(closure, probe, replay, audited)) is None:
+                    replay.rewind()
+        except BaseException:
+            self.take_gradients(probe.params)
+            raise
+        self._measurements[key] = count
+        return result
+
+    def _attempt(
+        self, closure: Closure, probe: Probe, replay: Replay, audited: bool
+    ) -> Measurement | None:
+        """None if it has learnt something about the closure that calls for a new start."""
+        params = probe.params
+        earlier: Grads = [None] * len(params)
+        for sample in range(probe.n_samples):
+            with probe.perturbed(sample):
+                perturbed_loss, watched = self._run(closure, probe, audited)
+            if watched and sample == 0 and self._learn_precisions(watched):
+                return None
+            del watched
+            perturbed = self.take_gradients(params)
+            replay.rewind()
+            if sample + 1 < probe.n_samples:
+                # Each side of the difference is added when it is at hand, which saves a buffer.
+                probe.add(earlier, sample, measured=perturbed)
+                perturbed.clear()
+
+        loss, _ = self._run(closure, probe, audited)
+        grads: Grads = [None] * len(params)
+        for position in probe.positions:
+            grad, other = params[position].grad, perturbed[position]
+            grads[position] = grad
+            if grad is None:
+                perturbed[position] = earlier[position] = None
+            elif other is None:  # The perturbation routed around this parameter.
+                perturbed[position] = torch.zeros_like(grad)
+            elif other.data_ptr() == grad.data_ptr() != 0:
+                # DDP's bucket views and graphed models write every gradient to the same memory.
+                self._reuses_gradient_memory = True
+                return None
+        for sample in range(probe.n_samples - 1):
+            probe.add(earlier, sample, grads=grads)
+
+        measurement = Measurement(probe, loss, grads, perturbed, earlier)
+        if audited and _identity(closure) not in self._repeatable:
+            return self._require_repeatable(closure, replay, measurement, perturbed_loss)
+        return measurement
+
+    def _run(
+        self, closure: Closure, probe: Probe, audited: bool
+    ) -> tuple[Any, audit.WatchedPass | None]:
+        for param in probe.params:
+            param.grad = None
+        if not audited:
+            return evaluate(closure), None
+
+        watched = audit.WatchedPass(probe, closure)
+        with_grad = [(i, param) for i, param in enumerate(probe.params) if param.grad is not None]
+        if not with_grad:
+            raise RuntimeError(
+                f"{self._owner}: the closure left no gradient. It must call backward() on a loss "
+                "that depends on the parameters."
+            )
+        for position, param in with_grad:
+            check_like(self._owner, "gradient", param.grad, param, position)
+            if not param.requires_grad:
+                raise RuntimeError(
+                    f"{self._owner}: the closure gave parameter {position} a gradient, but only "
+                    "parameters with requires_grad=True are perturbed. Set it."
+                )
+        if (changed := watched.changed_gradient()) is not None:
+            raise RuntimeError(
+                f"{self._owner}: the closure changed the gradient of parameter {changed} after "
+                "backward(), as clipping does, and that would falsify the curvature. Call "
+                "accumulate(closure), then clip, then step()."
+            )
+        return watched.loss, watched
+
+    def _learn_precisions(self, watched: audit.WatchedPass) -> bool:
+        before = list(self._precisions)
+        for position, bits in enumerate(watched.precisions()):
+            self._precisions[position] = min(bits, before[position])
+        return self._precisions != before
+
+    def _require_repeatable(
+        self, closure: Closure, replay: Replay, measurement: Measurement, perturbed_loss: Any
+    ) -> Measurement:
+        """Runs the closure at θ once more, unless its two losses show that there is no need."""
+        probe, loss, grads, perturbed, _ = measurement
+        if audit.losses_agree(probe, (loss, perturbed_loss), perturbed, grads):
+            return measurement
+        first = self.take_gradients(probe.params)
+        replay.rewind()
+        loss = evaluate(closure)
+        second = [param.grad for param in probe.params]
+        if not audit.gradients_repeat(first, second, perturbed):
+            raise RuntimeError(
+                f"{self._owner}: two calls of the closure at the same parameters gave different "
+                "gradients, so it draws a new batch or uses a random generator of its own. Draw "
+                "the batch outside the closure."
+            )
+        self._repeatable.add(_identity(closure))
+        # The first result stands, so that an audit leaves no trace in the training run.
+        for position in probe.positions:
+            probe.params[position].grad = first[position]
+        return measurement._replace(loss=loss, grads=first)

@@ -1,0 +1,113 @@
+"""One draw of random ±1 vectors over a list of parameters, and the kernels that use them.
+
+Lists of tensors here have one entry for each parameter, with None where there is nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._optimizer import PerParam
+from .._tensors import STATE_DTYPE, first_positions
+
+# More significant bits than any dtype has, so the parameter's own dtype decides.
+FULL_PRECISION = 64
+
+
+class _Site(NamedTuple):
+    """The parameters that one op call can serve."""
+
+    positions: list[int]
+    delta: float
+    draw: Tensor
+
+
+def _pick(values: Sequence[Any], positions: list[int]) -> list[Any]:
+    return [values[position] for position in positions]
+
+
+class Probe:
+    """A sign depends on the seed, the draw, the sample, and the parameter's and element's index."""
+
+    def __init__(
+        self, params: list[Tensor], deltas: Sequence[float], seed: int, draw: Tensor, n_samples: int
+    ) -> None:
+        self.params = params
+        self.n_samples = n_samples
+        self.positions = [i for i in first_positions(params) if params[i].requires_grad]
+        self.precisions = [FULL_PRECISION] * len(params)
+        self._seed = seed - 2**64 if seed >= 2**63 else seed  # An op's integers are signed.
+        sites = defaultdict(list)
+        for position in self.positions:
+            sites[params[position].device, deltas[position]].append(position)
+        self._sites = [
+            _Site(positions, delta, draw.to(device)) for (device, delta), positions in sites.items()
+        ]
+
+    def _key(self, site: _Site, sample: int, positions: list[int]) -> tuple[Any, ...]:
+        return self._seed, site.draw, sample, positions
+
+    def signs(self, sample: int, size: float) -> list[Tensor | None]:
+        """The vector itself, times `size`."""
+        signs: list[Tensor | None] = [None] * len(self.params)
+        for site in self._sites:
+            for position in site.positions:
+                signs[position] = torch.empty_like(self.params[position])
+            key = self._key(site, sample, site.positions)
+            _ops.fill_probe_(_pick(signs, site.positions), *key, size)
+        return signs
+
+    @contextmanager
+    def perturbed(self, sample: int) -> Iterator[dict[int, Tensor]]:
+        """Moves the parameters to θ + δz, and back bit for bit. Yields θ, by position."""
+        saved = {position: torch.empty_like(self.params[position]) for position in self.positions}
+        moved = []
+        try:
+            for site in self._sites:
+                lists = _pick(self.params, site.positions), [saved[i] for i in site.positions]
+                key = self._key(site, sample, site.positions)
+                _ops.perturb_(*lists, *key, site.delta, _pick(self.precisions, site.positions))
+                moved.append(lists)
+            # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
+            torch.clear_autocast_cache()
+            yield saved
+        finally:
+            for lists in moved:
+                _ops.restore_(*lists)
+            torch.clear_autocast_cache()
+
+    def add(
+        self,
+        sums: list[Tensor | None],
+        sample: int,
+        *,
+        measured: PerParam | None = None,
+        grads: PerParam | None = None,
+        size: float | None = None,
+    ) -> None:
+        """Adds one sample's share of z·(measured − grads) / δ to `sums`, which it extends as needed.
+
+        With `size`, `measured` is the Hessian's product with `signs(sample, size)` instead.
+        """
+        present: Any = grads if measured is None else measured
+        for site in self._sites:
+            positions = [i for i in site.positions if present[i] is not None]
+            for position in positions:
+                if sums[position] is None:
+                    param = self.params[position]
+                    sums[position] = torch.zeros_like(param, dtype=STATE_DTYPE[param.dtype])
+            _ops.add_curvature_(
+                _pick(sums, positions),
+                _pick(self.params, positions),
+                () if measured is None else _pick(measured, positions),
+                () if grads is None else _pick(grads, positions),
+                *self._key(site, sample, positions),
+                site.delta if size is None else None,
+                _pick(self.precisions, positions),
+                1 / (self.n_samples * (size or 1)),
+            )
