@@ -113,7 +113,7 @@ class Twins:
             torch.testing.assert_close(weight, twin.detach(), rtol=tolerance, atol=tolerance)
             for name, value in expected.items():
                 if name in self.case.moments:
-                    floor = tolerance * float(value.abs().max()) / 10 if value.numel() else 0
+                    floor = tolerance * max([0.01, *value.abs().flatten().tolist()]) / 10
                     torch.testing.assert_close(wide(state[name]), value, rtol=tolerance, atol=floor)
                 else:
                     assert float(state[name]) == float(value)

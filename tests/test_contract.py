@@ -52,7 +52,7 @@ def test_many_tensors_of_very_different_sizes(case, device):
 
 def test_result_does_not_depend_on_the_thread_count(case):
     results = []
-    for threads in (1, 3, 2):
+    for threads in (3, 2, 1):
         torch.set_num_threads(threads)
         torch.manual_seed(0)
         params = make_params("cpu", shapes=[(70_001,), (91, 90, 3, 3), (5,)])

@@ -20,10 +20,19 @@ if torch.version.cuda is not None and _CUDA_LIBRARY.exists():
 _library = torch.library.Library("torch_optim_cuda", "FRAGMENT")
 
 
+def _require_one_device(*args: Any) -> None:
+    """The ops' meta kernel. One meta tensor among real ones leads here too, and must not pass."""
+    lists = [arg for arg in args if isinstance(arg, (list, tuple))]
+    devices = {item.device for items in lists for item in items if isinstance(item, Tensor)}
+    on_meta = any(isinstance(arg, Tensor) and arg.is_meta for arg in args)
+    if len(devices := devices | ({torch.device("meta")} if on_meta else set())) > 1:
+        raise RuntimeError(f"torch_optim_cuda: all tensors must be on one device, got {devices}")
+
+
 def _in_place(name: str) -> Callable[..., None]:
     """An op that writes to its first argument, a list that may hold parameters."""
     op = getattr(torch.ops.torch_optim_cuda, name).default
-    torch.library.register_fake(op, lambda *args: None, lib=_library)
+    torch.library.register_fake(op, _require_one_device, lib=_library)
     # Autograd's default fallback would visit every tensor only to find nothing to record.
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 

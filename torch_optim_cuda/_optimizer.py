@@ -98,7 +98,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(self, apply: Callable[[Batch], None], hessians: PerParam | None = None) -> None:
         """Applies the update to every parameter that has a gradient, or raises and does nothing."""
         if torch.compiler.is_compiling():
-            self._init_group([])
+            views: list[Tensor] = []
+            self._init_group(views)
+            for view in views:
+                view.dim()  # Dynamo guards only what is used, and must notice replaced state.
         else:
             self._refresh(hessians)
         batches = self._batches()
@@ -111,11 +114,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._check_batch(batch, hessians)  # Names the cause in the user's terms.
                 raise
 
-    def _init_group(self, guarded: list[Tensor]) -> None:
-        """Dynamo runs a method of this name eagerly, and guards the tensors that it lists."""
+    def _init_group(self, views: list[Tensor]) -> None:
+        """Dynamo runs a method of this name eagerly, and takes over the tensors that it lists."""
         self._refresh(None)
         for pack, _, _ in self._store.placed:
-            guarded += [view for entry in pack.entries for view in entry.values()]
+            views += [view for entry in pack.entries for view in entry.values()]
 
     def _refresh(self, hessians: PerParam | None) -> None:
         self._opt_called = True
