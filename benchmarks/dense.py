@@ -75,7 +75,12 @@ def compiled(build: Build) -> Build:
 def contenders(device: str) -> dict[str, dict[str, Build]]:
     def ours(build: Build, functional: Build) -> dict[str, Build]:
         graph = {"ours, graph": in_graph(build)} if device == "cuda" else {}
-        return {"ours": build, "ours, functional": functional, **graph, "ours, compiled": compiled(build)}
+        return {
+            "ours": build,
+            "ours, functional": functional,
+            **graph,
+            "ours, compiled": compiled(build),
+        }
 
     def torch_adadelta(**options: bool) -> Build:
         return lambda params: torch.optim.Adadelta(params, **options).step
@@ -123,7 +128,9 @@ def measure(device: str, *, with_compile: bool) -> Iterator[Row]:
                 if compiles and (not with_compile or len(shapes) > 1000):
                     continue
                 torch.compiler.reset()
-                steps = [build(make_params(shapes, device)) for _ in range(1 if compiles else copies)]
+                steps = [
+                    build(make_params(shapes, device)) for _ in range(1 if compiles else copies)
+                ]
                 start = time.perf_counter()
                 for step in steps:
                     step()

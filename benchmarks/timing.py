@@ -44,5 +44,7 @@ def bytes_per_microsecond(device: str) -> float:
     """Read plus written, by the faster of a copy and an update in place."""
     source = torch.rand(2**28 if device == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
-    fastest = min(microseconds(step, device) for step in (lambda: target.copy_(source), source.neg_))
+    fastest = min(
+        microseconds(step, device) for step in (lambda: target.copy_(source), source.neg_)
+    )
     return 2 * source.nbytes / fastest

@@ -78,7 +78,10 @@ def time_and_memory(step: Step, contender: str) -> dict[str, float]:
 
 def measure() -> Iterator[dict[str, Any]]:
     warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
-    for workload, build in {"GPT-2, 8 × 1,024 tokens": gpt2, "ResNet-50, batch 128": resnet}.items():
+    for workload, build in {
+        "GPT-2, 8 × 1,024 tokens": gpt2,
+        "ResNet-50, batch 128": resnet,
+    }.items():
         for contender, make_step in CONTENDERS.items():
             with torch.device("cuda"):
                 model, loss = build()

@@ -1,7 +1,7 @@
 """Trains one network with each optimizer, beside torch's.
 
-    python -m examples.train
-    python -m examples.train --fashion-mnist /usr/share/datasets/fashion-mnist
+python -m examples.train
+python -m examples.train --fashion-mnist /usr/share/datasets/fashion-mnist
 """
 
 import argparse
@@ -135,7 +135,9 @@ def main(arguments: list[str] | None = None) -> None:
     for name, method in METHODS.items():
         torch.manual_seed(args.seed)
         run = runs[name] = train(network().to(args.device), method, images, args.steps, name)
-        print(f"{name:<24}{run.accuracies[args.steps]:>13.1f}%{run.seconds_per_step * 1e3:>13.2f} ms")
+        print(
+            f"{name:<24}{run.accuracies[args.steps]:>13.1f}%{run.seconds_per_step * 1e3:>13.2f} ms"
+        )
     plot(runs, args.plot)
     print(f"The curves are in {args.plot}")
 

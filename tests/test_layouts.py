@@ -54,6 +54,14 @@ def test_update_with_any_layout(case, device, data):
         assert (memory == SENTINEL).all()
 
 
+@every_optimizer
+def test_weights_mapped_from_a_file_at_an_odd_address(case):
+    weight = torch.frombuffer(bytearray(4003), dtype=torch.float32, offset=3).view(10, 10, 10)
+    twins = Twins(case, [nn.Parameter(weight.copy_(torch.randn(10, 10, 10)))])
+    twins.step()
+    twins.check()
+
+
 @pytest.mark.parametrize("average", ["kernel", 2, 31, 64, 1000, 10**9])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_block_means_across_threads_and_tiles(device, average, layout):

@@ -1,8 +1,8 @@
 """Keeps an optimizer's packed state in step with `optimizer.state` and `param_groups`."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, MutableMapping
-from itertools import chain
 from numbers import Real
 from operator import is_
 from typing import Any, NamedTuple
@@ -73,14 +73,14 @@ class Store:
     def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[int]]:
         """What any edit by the user would change. This runs every step, so it avoids Python loops.
 
-        Assigning to a state tensor's `.data` keeps the object, but releases its hold on the
+        `get_referents` lists the values of all state dicts in one call. Assigning to a state tensor's `.data` keeps the object, but releases its hold on the
         buffer. Counting the holders costs far less than asking each view for its address.
         """
         params = all_params(groups)
         numbers = [len(group["params"]) for group in groups]
         numbers += map(torch._C._storage_Use_Count, self._storages)
         numbers += map(Tensor.data_ptr, params)
-        return [*params, *state, *chain.from_iterable(map(dict.values, state.values()))], numbers
+        return [*params, *state, *gc.get_referents(*state.values())], numbers
 
     def is_current(self, state: State, groups: list[Group]) -> bool:
         objects, numbers = self._observe(state, groups)

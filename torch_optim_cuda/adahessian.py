@@ -40,7 +40,8 @@ class AdaHessian(FusedOptimizer):
         θ ← (1 − lr·weight_decay)·θ − lr·u
 
     Args:
-        delta: The step of the finite difference Hz ≈ (∇L(θ + δz) − ∇L(θ)) / δ.
+        delta: The step of the finite difference Hz ≈ (∇L(θ + δz) − ∇L(θ)) / δ. None chooses
+            it from the size of the model.
         n_samples: Probes for each measurement. Each costs one more call of the closure.
         update_each: Measure the curvature on the first step and then on every so many.
         average: "kernel" averages D over all dimensions after the second, an integer over that
@@ -71,7 +72,7 @@ class AdaHessian(FusedOptimizer):
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
         "hessian_power": NON_NEGATIVE,
-        "delta": POSITIVE,
+        "delta": either(POSITIVE, None),
         "n_samples": integer(1),
         "update_each": integer(1),
         "average": either(integer(1), "kernel", None),
@@ -93,7 +94,7 @@ class AdaHessian(FusedOptimizer):
         weight_decay: float = 0,
         hessian_power: float = 1.0,
         *,
-        delta: float = 1e-3,
+        delta: float | None = None,
         n_samples: int = 1,
         update_each: int = 1,
         average: Literal["kernel"] | int | None = "kernel",
@@ -233,7 +234,7 @@ class AdaHessian(FusedOptimizer):
 def _apply(batch: Batch, curvature: Curvature) -> None:
     group, state = batch.group, batch.state
     values: Any = curvature.values
-    precisions = curvature.precisions
+    probe = curvature.unsubtracted
     functional.adahessian(
         batch.params,
         batch.grads,
@@ -251,8 +252,8 @@ def _apply(batch: Batch, curvature: Curvature) -> None:
         max_update=group["max_update"],
         bias_correction=group["bias_correction"],
         maximize=group["maximize"],
-        delta=None if precisions is None else group["delta"],
-        precisions=() if precisions is None else [precisions[i] for i in batch.positions],
+        delta=probe and probe.deltas[batch.positions[0]],
+        precisions=[probe.precisions[i] for i in batch.positions] if probe else (),
         compensations=state[COMPENSATION],
         packed=batch.packed,
     )

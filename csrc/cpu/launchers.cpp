@@ -55,7 +55,9 @@ void mean_of_each_block(const Context& context, const typename Rule::Options& op
           for (int i = 0; i < count;) {
             const int stop = i + static_cast<int>(std::min<int64_t>(count - i, block - summed));
             summed += stop - i;
-            for (; i < stop; ++i) sum += values[i];
+            Real part = 0;
+            for (; i < stop; ++i) part += values[i];
+            sum += part;
             if (summed == block) finish_block();
           }
         });

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "cpu/isa.h"
 #include "launch/launchers.h"
@@ -12,12 +11,12 @@ namespace toc::cpu {
 // The least work, in elements, that is worth another thread.
 inline constexpr int64_t kShare = 1 << 15;
 
-// Calls `function(task, dims, begin, end)` on disjoint ranges that cover every task. Ranges begin at
-// multiples of `unit(task)`, so that no result depends on the number of threads.
+// Calls `function(task, dims, begin, end)` on disjoint ranges that cover every task. Ranges begin
+// at multiples of `unit(task)`, so that no result depends on the number of threads.
 template <class Rule, class Unit, class Function>
 void for_each_range(const Context& context, const Batch<Rule>& batch, const Unit& unit,
                     const Function& function) {
-  std::vector<int64_t> starts(batch.tasks.size() + 1, 0);
+  Vector<int64_t> starts(batch.tasks.size() + 1, 0);
   for (size_t i = 0; i < batch.tasks.size(); ++i) starts[i + 1] = starts[i] + batch.tasks[i].numel;
 
   auto run_shares = [&](int64_t first_share, int64_t last_share) {

@@ -21,12 +21,15 @@ class Window {
   // The buffer is written before it is read; clearing it would cost as much as a small tensor.
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init)
   Window(const Rule::Options& options, const Task<Rule>& task, const Walk* dims)
-      : options_(options), task_(task), dims_(dims), data_(static_cast<Value*>(task.data[kOperand])) {
+      : options_(options),
+        task_(task),
+        dims_(dims),
+        data_(static_cast<Value*>(task.data[kOperand])) {
     if (!Kind::is_plain(task.per_tensor)) return;
     if (data_ == nullptr) {
       mode_ = Mode::kAbsent;
       std::fill_n(buffer_, std::min<int64_t>(kChunk, task.numel), Value{});
-    } else if (follows_walk()) {
+    } else if (follows_walk() && is_aligned(data_, sizeof(Value))) {
       mode_ = Mode::kInPlace;
     }
   }
@@ -45,7 +48,9 @@ class Window {
   void store(int64_t begin, int count) {
     if (Kind::kWritten && mode_ == Mode::kBuffered) {
       for_each_run(begin, count, [&](int64_t offset, int64_t stride, int length, Value* values) {
-        for (int i = 0; i < length; ++i) data_[offset + i * stride] = values[i];
+        for (int i = 0; i < length; ++i) {
+          std::memcpy(static_cast<void*>(data_ + offset + i * stride), values + i, sizeof(Value));
+        }
       });
     }
   }
@@ -92,8 +97,9 @@ void for_each_chunk(const typename Rule::Options& options, const Task<Rule>& tas
                     const Function& function) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     [&](Window<Rule, kIndex>&&... windows) {
-      for (int64_t first = begin; first < end; first += kChunk) {
-        const int count = static_cast<int>(std::min<int64_t>(kChunk, end - first));
+      // Chunks end at fixed places, so that rounding does not depend on where a range begins.
+      for (int64_t first = begin; first < end; first += kChunk - first % kChunk) {
+        const int count = static_cast<int>(std::min(kChunk - first % kChunk, end - first));
         function(count, windows.load(first, count)...);
         (windows.store(first, count), ...);
       }

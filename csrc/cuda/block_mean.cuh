@@ -18,6 +18,8 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
   // Each lane sums at least this many elements, which repays its index arithmetic.
   static constexpr int kLeastPerLane = 8;
 
+  static constexpr int kLoadsInFlight = 9;  // A 3 × 3 kernel in one round.
+
   static TOC_INLINE int lanes_per_block(int64_t block) {
     int lanes = 1;
     while (lanes < 32 && 2 * lanes * kLeastPerLane <= block) lanes *= 2;
@@ -46,9 +48,15 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
       int64_t offsets[] = {(void(kIndex), flat ? first : 0)...};
       add_offsets(dims, task.rank, first, offsets);
       const int64_t strides[] = {(flat ? 1 : dims->strides[kIndex])...};
-#pragma unroll 4
-      for (int64_t i = lane; i < length; i += lanes) {
-        sum += rule(load<kIndex>(task, offsets[kIndex] + i * strides[kIndex])...);
+      for (int64_t start = lane; start < length; start += kLoadsInFlight * lanes) {
+#pragma unroll
+        for (int load_index = 0; load_index < kLoadsInFlight; ++load_index) {
+          // Repeating an element keeps the loads free of branches, so that they overlap.
+          const int64_t wanted = start + load_index * lanes;
+          const int64_t i = wanted < length ? wanted : start;
+          const Real value = rule(load<kIndex>(task, offsets[kIndex] + i * strides[kIndex])...);
+          sum += wanted < length ? value : 0;
+        }
       }
     } else {
       for (int64_t i = lane; i < length; i += lanes) {

@@ -13,15 +13,14 @@ namespace toc::cuda {
 template <class Kind, int kWidth>
 struct Pack {
   using Value = Kind::Value;
-  struct alignas(sizeof(Value) * kWidth) Vector {
+  struct alignas(sizeof(Value) * kWidth) Wide {
     Value values[kWidth];
   };
 
-  Vector vector{};
+  Wide vector{};
 
   static __device__ bool is_wide(const Value* address, int64_t stride, int count) {
-    return stride == 1 && count == kWidth &&
-           reinterpret_cast<uintptr_t>(address) % sizeof(Vector) == 0;
+    return stride == 1 && count == kWidth && is_aligned(address, sizeof(Wide));
   }
 
   template <class Options, class PerTensor>
@@ -32,7 +31,7 @@ struct Pack {
       const bool plain = Kind::is_plain(per_tensor);
       if (!Kind::kWritten && plain && data == nullptr) return;
       if (plain && is_wide(data + offset, stride, count)) {
-        vector = *reinterpret_cast<const Vector*>(data + offset);
+        vector = *reinterpret_cast<const Wide*>(data + offset);
       } else {
         Kind::template gather<kWidth>(options, per_tensor, data, offset, stride, count,
                                       vector.values);
@@ -44,7 +43,7 @@ struct Pack {
     if constexpr (Kind::kWritten) {
       Value* address = static_cast<Value*>(memory) + offset;
       if (is_wide(address, stride, count)) {
-        *reinterpret_cast<Vector*>(address) = vector;
+        *reinterpret_cast<Wide*>(address) = vector;
       } else {
 #pragma unroll
         for (int i = 0; i < kWidth && i < count; ++i) address[i * stride] = vector.values[i];

@@ -8,7 +8,6 @@
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <vector>
 
 #include "launch/launchers.h"
 
@@ -80,8 +79,8 @@ void launch_table(const Context& context, const typename Rule::Options& options,
                   const Batch<Rule>& batch, std::span<const Task<Rule>> tasks,
                   std::span<const uint32_t> first_tiles) {
   const int32_t first_dim = tasks.front().first_dim;
-  const auto dims = std::span(batch.dims).subspan(
-      first_dim, tasks.back().first_dim + tasks.back().rank - first_dim);
+  const auto dims = std::span(batch.dims)
+                        .subspan(first_dim, tasks.back().first_dim + tasks.back().rank - first_dim);
   Table<Rule, kBytes> table;
   table.task_count = static_cast<uint32_t>(tasks.size());
   table.tile_count = first_tiles.back();
@@ -96,7 +95,8 @@ void launch_table(const Context& context, const typename Rule::Options& options,
   std::memcpy(table.bytes + table.first_tiles_at, first_tiles.data(),
               tasks.size() * sizeof(uint32_t));
   run_tiles<Kernel, Rule, kBytes>
-      <<<table.tile_count, kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(options, table);
+      <<<table.tile_count, kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(options,
+                                                                                     table);
   check(cudaGetLastError());
 }
 
@@ -104,7 +104,7 @@ void launch_table(const Context& context, const typename Rule::Options& options,
 template <class Kernel, class Rule>
 void launch(const Context& context, const typename Rule::Options& options,
             const Batch<Rule>& batch) {
-  std::vector<uint32_t> first_tiles;
+  Vector<uint32_t> first_tiles;
   for (std::span rest(batch.tasks); !rest.empty();) {
     first_tiles.assign(1, 0);
     size_t bytes = 0;

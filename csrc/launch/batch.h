@@ -5,8 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <span>
-#include <vector>
 
+#include "launch/vector.h"
 #include "launch/view.h"
 
 namespace toc {
@@ -56,8 +56,8 @@ class Batch {
   static constexpr size_t kOperands = Rule::Operands::kCount;
   using Walk = Dim<kOperands>;
 
-  std::vector<Task<Rule>> tasks;
-  std::vector<Walk> dims;
+  Vector<Task<Rule>> tasks;
+  Vector<Walk> dims;
 
   explicit Batch(size_t expected_tasks) { tasks.reserve(expected_tasks); }
   Batch() = default;

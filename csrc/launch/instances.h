@@ -8,7 +8,7 @@
 #include "rules/increment.h"
 #include "rules/probe.h"
 
-#define TOC_INSTANTIATE(launcher, ...)                                            \
+#define TOC_INSTANTIATE(launcher, ...)                                             \
   template void launcher<__VA_ARGS__>(const Context&, const __VA_ARGS__::Options&, \
                                       const Batch<__VA_ARGS__>&);
 

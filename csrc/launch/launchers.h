@@ -11,7 +11,7 @@ namespace toc {
 struct Context {
   using Work = void (*)(int64_t begin, int64_t end, void* argument);
 
-  void* stream = nullptr;                                                     // CUDA
+  void* stream = nullptr;                                                    // CUDA
   void (*parallel_for)(int64_t count, Work work, void* argument) = nullptr;  // CPU
 };
 
@@ -20,8 +20,8 @@ template <class Rule>
 void for_each_element(const Context& context, const typename Rule::Options& options,
                       const Batch<Rule>& batch);
 
-// Writes to `per_tensor.means` the mean of the rule's result over every `per_tensor.block` elements.
-// The last block may be shorter. The batch must be in row-major order.
+// Writes to `per_tensor.means` the mean of the rule's result over every `per_tensor.block`
+// elements. The last block may be shorter. The batch must be in row-major order.
 template <class Rule>
 void mean_of_each_block(const Context& context, const typename Rule::Options& options,
                         const Batch<Rule>& batch);

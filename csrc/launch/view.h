@@ -33,6 +33,11 @@ void with_type(DType dtype, const Function& function) {
   }
 }
 
+// `bytes` is a power of two.
+TOC_INLINE bool is_aligned(const void* address, size_t bytes) {
+  return (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) == 0;
+}
+
 // Where one operand's elements lie. Null strides mean row-major order.
 struct Strided {
   void* data = nullptr;

@@ -26,7 +26,7 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
   const Views steps = state.counters("steps", step_list);
   call.require_disjoint();
 
-  const DeviceScope scope(call.device());
+  const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     using Real = RealOf<T>;
     Batch<Adadelta<T>> batch(positions.size());

@@ -139,7 +139,8 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
                 const Integers& precisions) {
   Call call("adahessian_", "params", params, Use::kWrite);
   const Override lr(call, "lr", lr_value, lr_tensor);
-  const double beta1 = Override(call, "beta1", beta1_value, beta1_tensor).on_host(call.name("beta1"));
+  const double beta1 =
+      Override(call, "beta1", beta1_value, beta1_tensor).on_host(call.name("beta1"));
   require_beta(call.name("beta1"), beta1);
   require_beta(call.name("beta2"), beta2);
   require_non_negative(call.name("eps"), eps);
@@ -162,7 +163,7 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
       .block = block};
   call.require_disjoint();
 
-  const DeviceScope scope(call.device());
+  const DeviceScope scope = call.enter_device();
   std::optional<Tensor> storage;
   std::span<char> scratch;
   if (const int64_t bytes = scratch_bytes(operands); bytes > 0) {

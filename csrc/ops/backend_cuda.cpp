@@ -5,9 +5,8 @@
 namespace toc {
 
 const char* refusal(Device device) {
-  return device.type == aoti_torch_device_type_cuda()
-             ? nullptr
-             : "another argument is on a CUDA device, and all must be on one device";
+  return device.type == aoti_torch_device_type_cuda() ? nullptr
+                                                      : "another argument is on a CUDA device";
 }
 
 DeviceScope::DeviceScope(Device device) {

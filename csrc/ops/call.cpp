@@ -13,21 +13,16 @@ Call::Call(const char* op, const char* argument, const Tensors& params, Use use)
     : op_(op), positions_(params.size()) {
   if (params.empty()) name(argument).fail("is empty");
   std::iota(positions_.begin(), positions_.end(), 0);
-  std::vector<View> views;
+  Vector<View> views;
   views.reserve(params.size());
-  for (const Tensor& param : params) {
-    const Name entry = name(argument, std::ssize(views));
-    views.push_back(floating_view(param, entry));
-    if (views.size() == 1) {
-      device_ = device_of(param);
-      if (const char* why = refusal(device_)) entry.fail("is on ", describe(device_), ": ", why);
-    }
-    require_device(param, entry);
-  }
+  for (const TensorRef param : params)
+    views.push_back(floating_view(param, name(argument, std::ssize(views))));
+  device_ = device_of(params[0]);
+  for (int64_t i = 1; i < std::ssize(params); ++i) require_device(params[i], name(argument, i));
   add_list(argument, std::move(views), use);
 }
 
-void Call::require_device(const Tensor& tensor, const Name& name) const {
+void Call::require_device(TensorRef tensor, const Name& name) const {
   const Device device = device_of(tensor);
   if (device != device_) {
     name.fail("is on device ", describe(device), ", but the first parameter is on ",
@@ -60,7 +55,7 @@ void Call::require_like_param(const View& view, size_t index, Typed typed, const
 Views Call::like_params(const char* argument, const Tensors& tensors, Typed typed, Use use) {
   if (tensors.empty() && use == Use::kReadOrEmpty) return {};
   require_one_each(argument, tensors.size());
-  std::vector<View> views;
+  Vector<View> views;
   views.reserve(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Name entry = name(argument, static_cast<int64_t>(i));
@@ -71,7 +66,7 @@ Views Call::like_params(const char* argument, const Tensors& tensors, Typed type
   return add_list(argument, std::move(views), use);
 }
 
-Views Call::add_list(const char* argument, std::vector<View> views, Use use) {
+Views Call::add_list(const char* argument, Vector<View> views, Use use) {
   for (int64_t i = 0; use == Use::kWrite && i < std::ssize(views); ++i) {
     if (overlaps_itself(views[i])) {
       name(argument, i).fail("has elements that overlap in memory, as after expand(): clone it");
@@ -80,7 +75,7 @@ Views Call::add_list(const char* argument, std::vector<View> views, Use use) {
   return lists_.emplace_back(List{argument, std::move(views), use == Use::kWrite, {}}).views;
 }
 
-Views Call::add_packed(const char* argument, std::vector<View> views, const View& buffer) {
+Views Call::add_packed(const char* argument, Vector<View> views, const View& buffer) {
   return lists_.emplace_back(List{argument, std::move(views), true, buffer}).views;
 }
 
@@ -93,8 +88,15 @@ void Call::require_disjoint() {
   }
 }
 
+DeviceScope Call::enter_device() const {
+  if (const char* why = refusal(device_)) {
+    name(lists_.front().argument).fail("are on ", describe(device_), ", but ", why);
+  }
+  return DeviceScope(device_);
+}
+
 std::optional<std::pair<Name, Name>> Call::find_overlap() const {
-  std::vector<Access> accesses;
+  Vector<Access> accesses;
   accesses.reserve(2 * positions_.size() + lists_.size());
   for (const List& list : lists_) {
     if (list.buffer) {

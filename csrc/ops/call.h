@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "launch/view.h"
 #include "ops/backend.h"
@@ -30,7 +29,7 @@ class Call {
     return {op_, argument, index};
   }
 
-  void require_device(const Tensor& tensor, const Name& name) const;
+  void require_device(TensorRef tensor, const Name& name) const;
   void require_one_each(const char* argument, size_t count) const;
   void require_like_param(const View& view, size_t index, Typed typed, const Name& name) const;
 
@@ -38,13 +37,17 @@ class Call {
   Views like_params(const char* argument, const Tensors& tensors, Typed typed, Use use);
 
   // Keeps checked views, and includes them in the search for overlap.
-  Views add_list(const char* argument, std::vector<View> views, Use use);
+  Views add_list(const char* argument, Vector<View> views, Use use);
   // The same for views that are known to be disjoint parts of `buffer`.
-  Views add_packed(const char* argument, std::vector<View> views, const View& buffer);
+  Views add_packed(const char* argument, Vector<View> views, const View& buffer);
 
   // Ends the checks: no written tensor may share memory with another. A parameter that is listed
   // twice with the same companions is a tied weight, and is taken once.
   void require_disjoint();
+
+  // Makes the parameters' device current. The refusal of a device comes this late so that a sparse
+  // CUDA tensor, which the dispatcher hands to the CPU library, is named for what it is.
+  [[nodiscard]] DeviceScope enter_device() const;
 
   // The positions of the parameters to work on, after require_disjoint().
   [[nodiscard]] std::span<const size_t> positions() const { return positions_; }
@@ -52,8 +55,9 @@ class Call {
   // Calls `function.template operator()<T>(positions)` for each storage type among the parameters.
   template <class Function>
   void for_each_type(const Function& function) const {
-    std::vector<size_t> of_type;
-    for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kBFloat16, DType::kFloat16}) {
+    Vector<size_t> of_type;
+    for (const DType dtype :
+         {DType::kFloat32, DType::kFloat64, DType::kBFloat16, DType::kFloat16}) {
       of_type.clear();
       for (const size_t i : positions_) {
         if (params()[i].dtype == dtype) of_type.push_back(i);
@@ -66,7 +70,7 @@ class Call {
  private:
   struct List {
     const char* argument;
-    std::vector<View> views;
+    Vector<View> views;
     bool written;
     std::optional<View> buffer;
   };
@@ -76,8 +80,8 @@ class Call {
 
   const char* op_;
   Device device_{};
-  std::vector<List> lists_;
-  std::vector<size_t> positions_;
+  Vector<List> lists_;
+  Vector<size_t> positions_;
 };
 
 }  // namespace toc

@@ -35,7 +35,7 @@ void fill_probe(const Tensors& probe_list, int64_t seed, const Tensor& draw, int
   call.require_disjoint();
 
   const Views probes = call.params();
-  const DeviceScope scope(call.device());
+  const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     Batch<FillProbe<T>> batch(positions.size());
     for (const size_t i : positions) {
@@ -54,7 +54,7 @@ void perturb(const Tensors& param_list, const Tensors& saved_list, int64_t seed,
   call.require_disjoint();
 
   const Views params = call.params();
-  const DeviceScope scope(call.device());
+  const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     Batch<Perturb<T>> batch(positions.size());
     for (const size_t i : positions) {
@@ -71,10 +71,11 @@ void restore(const Tensors& param_list, const Tensors& saved_list) {
   call.require_disjoint();
 
   const Views params = call.params();
-  const DeviceScope scope(call.device());
+  const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     Batch<Restore<T>> batch(positions.size());
-    for (const size_t i : positions) batch.add(params[i], {params[i].strided(), saved[i].strided()});
+    for (const size_t i : positions)
+      batch.add(params[i], {params[i].strided(), saved[i].strided()});
     for_each_element(scope.context, {}, batch);
   });
 }
@@ -94,7 +95,7 @@ void add_curvature(const Tensors& sum_list, const Tensors& param_list,
   call.require_disjoint();
 
   const Views params = call.params();
-  const DeviceScope scope(call.device());
+  const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     using Real = RealOf<T>;
     Batch<AddCurvature<T>> batch(positions.size());
@@ -102,12 +103,14 @@ void add_curvature(const Tensors& sum_list, const Tensors& param_list,
       const auto or_zero = [&](Views list) {
         return list.empty() ? sums[i].absent() : list[i].strided();
       };
-      batch.add(params[i],
-                {sums[i].strided(), params[i].strided(), or_zero(curvatures), or_zero(grads), kProbe},
-                {static_cast<uint32_t>(streams[i]), difference.least_relative<T>(i)});
+      batch.add(
+          params[i],
+          {sums[i].strided(), params[i].strided(), or_zero(curvatures), or_zero(grads), kProbe},
+          {static_cast<uint32_t>(streams[i]), difference.least_relative<T>(i)});
     }
     for_each_element(scope.context,
-                     {key, static_cast<Real>(difference.delta()), static_cast<Real>(weight)}, batch);
+                     {key, static_cast<Real>(difference.delta()), static_cast<Real>(weight)},
+                     batch);
   });
 }
 

@@ -8,7 +8,7 @@ namespace {
 // The positions of two tensors that share memory (twice the same, if it overlaps itself), or none.
 Integers find_overlap(const Tensors& tensors) {
   const Call call("find_overlap", "params", tensors, Use::kRead);
-  std::vector<Access> accesses;
+  Vector<Access> accesses;
   for (const View& view : call.params()) {
     if (overlaps_itself(view)) return {std::ssize(accesses), std::ssize(accesses)};
     accesses.push_back({&view, true});

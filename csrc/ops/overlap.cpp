@@ -5,7 +5,8 @@
 #include <functional>
 #include <map>
 #include <numeric>
-#include <vector>
+
+#include "launch/vector.h"
 
 namespace toc {
 namespace {
@@ -49,7 +50,7 @@ class BoundedSum {
     return false;
   }
 
-  std::vector<Term> terms_;
+  Vector<Term> terms_;
   int budget_ = 1 << 22;
 };
 
@@ -98,7 +99,7 @@ bool same_elements(const View& a, const View& b) {
 }
 
 std::optional<std::pair<size_t, size_t>> find_conflict(std::span<const Access> accesses) {
-  std::vector<Range> ranges;
+  Vector<Range> ranges;
   ranges.reserve(accesses.size());
   for (size_t i = 0; i < accesses.size(); ++i) {
     const View& view = *accesses[i].view;
@@ -107,8 +108,8 @@ std::optional<std::pair<size_t, size_t>> find_conflict(std::span<const Access> a
   }
   std::ranges::sort(ranges, {}, &Range::begin);
 
-  std::vector<Range> open_writes;
-  std::vector<Range> open_reads;
+  Vector<Range> open_writes;
+  Vector<Range> open_reads;
   for (const Range& range : ranges) {
     const Access& access = accesses[range.access];
     for (auto* open : {&open_writes, &open_reads}) {

@@ -45,7 +45,8 @@ State::State(Call& call, const std::optional<Tensor>& layout, const Integers& ro
   for (size_t i = 0; i < call.params().size(); ++i) {
     const Slot slot = read_slot(table, rows.empty() ? static_cast<int64_t>(i) : rows[i], i);
     if (slot.offset < slots_end_ || (i > 0 && slot.row <= slots_.back().row)) {
-      name.fail("must list its slots in order and without overlap, but row ", slot.row, " does not");
+      name.fail("must list its slots in order and without overlap, but row ", slot.row,
+                " does not");
     }
     slots_end_ = slot.offset + slot.view.extent();
     slots_.push_back(slot);
@@ -92,7 +93,7 @@ View State::buffer(const char* argument, const Tensors& tensors, int64_t least_n
 Views State::moments(const char* argument, const Tensors& tensors) {
   if (slots_.empty()) return call_.like_params(argument, tensors, Typed::kAsState, Use::kWrite);
   const View flat = buffer(argument, tensors, slots_end_);
-  std::vector<View> views;
+  Vector<View> views;
   views.reserve(slots_.size());
   for (const Slot& slot : slots_) {
     if (slot.view.dtype != flat.dtype || slot.view.complex != flat.complex) {
@@ -116,7 +117,7 @@ Views State::compensations(const Tensors& tensors) {
                               ", but must have one float32 tensor for each of the ", needed,
                               " 16-bit parameters");
   }
-  std::vector<View> views(params.size(), run_of_floats(nullptr, 0));
+  Vector<View> views(params.size(), run_of_floats(nullptr, 0));
   int64_t next = 0;
   for (size_t i = 0; i < params.size(); ++i) {
     if (!is_16_bit(params[i])) continue;
@@ -134,7 +135,7 @@ Views State::counters(const char* argument, const Tensors& tensors) {
       name.fail("has dtype ", describe(view.dtype, view.complex), ", but must be float32");
     }
   };
-  std::vector<View> views;
+  Vector<View> views;
   views.reserve(call_.params().size());
   if (!slots_.empty()) {
     const View flat = buffer(argument, tensors, slots_.back().row + 1);
@@ -145,7 +146,7 @@ Views State::counters(const char* argument, const Tensors& tensors) {
     return call_.add_packed(argument, std::move(views), flat);
   }
   call_.require_one_each(argument, tensors.size());
-  for (const Tensor& tensor : tensors) {
+  for (const TensorRef tensor : tensors) {
     const Name name = call_.name(argument, std::ssize(views));
     const View& view = views.emplace_back(floating_view(tensor, name));
     call_.require_device(tensor, name);

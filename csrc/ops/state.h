@@ -1,13 +1,12 @@
 // An optimizer's state as the update ops take it.
 //
 // Without a layout, each list has one tensor for each parameter. Passing a tensor costs more than
-// updating a small one, so with a layout each list is a single flat buffer instead. The layout is an
-// int64 matrix on the CPU with one row for each slot: offset, rank, sizes, strides. Parameter i uses
-// row rows[i], or row i if `rows` is empty, and its step counter lies at that row's index.
+// updating a small one, so with a layout each list is a single flat buffer instead. The layout is
+// an int64 matrix on the CPU with one row for each slot: offset, rank, sizes, strides. Parameter i
+// uses row rows[i], or row i if `rows` is empty, and its step counter lies at that row's index.
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "launch/launchers.h"
 #include "ops/call.h"
@@ -39,7 +38,7 @@ class State {
   View buffer(const char* argument, const Tensors& tensors, int64_t least_numel) const;
 
   Call& call_;
-  std::vector<Slot> slots_;  // Empty without a layout.
+  Vector<Slot> slots_;  // Empty without a layout.
   int64_t slots_end_ = 0;
 };
 

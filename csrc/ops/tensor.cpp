@@ -28,13 +28,13 @@ const auto& floating_types() {
 }
 
 template <class Result>
-Result ask(AOTITorchError (*getter)(AtenTensorHandle, Result*), const Tensor& tensor) {
+Result ask(AOTITorchError (*getter)(AtenTensorHandle, Result*), TensorRef tensor) {
   Result result{};
-  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &result));
+  TORCH_ERROR_CODE_CHECK(getter(tensor.handle, &result));
   return result;
 }
 
-int32_t dtype_code(const Tensor& tensor, const Name& name) {
+int32_t dtype_code(TensorRef tensor, const Name& name) {
   static const int32_t strided = aoti_torch_layout_strided();
   if (!ask(aoti_torch_is_defined, tensor)) name.fail("is None, but must be a tensor");
   if (ask(aoti_torch_get_layout, tensor) != strided) {
@@ -43,7 +43,7 @@ int32_t dtype_code(const Tensor& tensor, const Name& name) {
   return ask(aoti_torch_get_dtype, tensor);
 }
 
-View view_of(const Tensor& tensor, const Name& name, DType dtype, bool complex) {
+View view_of(TensorRef tensor, const Name& name, DType dtype, bool complex) {
   View view{.data = nullptr,
             .sizes = ask(aoti_torch_get_sizes, tensor),
             .strides = ask(aoti_torch_get_strides, tensor),
@@ -60,7 +60,9 @@ View view_of(const Tensor& tensor, const Name& name, DType dtype, bool complex) 
   }
   view.data = static_cast<char*>(ask(aoti_torch_get_data_ptr, tensor));
   if (view.data == nullptr) name.fail("has no memory");
-  if ((reinterpret_cast<uintptr_t>(view.data) & (byte_size(dtype) - 1)) != 0) {
+  // The CPU launcher copes with this, since weights mapped from a safetensors file can be so.
+  if (!is_aligned(view.data, byte_size(dtype)) &&
+      device_of(tensor).type != aoti_torch_device_type_cpu()) {
     name.fail("is not aligned to its dtype: clone it");
   }
   return view;
@@ -68,21 +70,39 @@ View view_of(const Tensor& tensor, const Name& name, DType dtype, bool complex) 
 
 }  // namespace
 
-View floating_view(const Tensor& tensor, const Name& name) {
+Tensors::Tensors(StableListHandle list) {
+  size_t size = 0;
+  TORCH_ERROR_CODE_CHECK(torch_list_size(list, &size));
+  handles_.resize(size);
+  for (size_t i = 0; i < size; ++i) {
+    StableIValue item = 0;
+    TORCH_ERROR_CODE_CHECK(torch_list_get_item(list, i, &item));
+    handles_[i] = torch::stable::detail::to<AtenTensorHandle>(item);
+  }
+  TORCH_ERROR_CODE_CHECK(torch_delete_list(list));
+}
+
+Tensors::~Tensors() {
+  for (AtenTensorHandle handle : handles_) aoti_torch_delete_tensor_object(handle);
+}
+
+View floating_view(TensorRef tensor, const Name& name) {
   const int32_t code = dtype_code(tensor, name);
   for (const Floating& type : floating_types()) {
     if (type.code == code) return view_of(tensor, name, type.dtype, type.complex);
   }
-  name.fail("has dtype ", torch::headeronly::toString(tensor.scalar_type()),
+  name.fail("has dtype ",
+            torch::headeronly::toString(torch::stable::detail::to<torch::headeronly::ScalarType>(
+                torch::stable::detail::from(code))),
             ", but must be float32, float64, bfloat16, float16 or complex");
 }
 
-View int64_view(const Tensor& tensor, const Name& name) {
+View int64_view(TensorRef tensor, const Name& name) {
   if (dtype_code(tensor, name) != aoti_torch_dtype_int64()) name.fail("must have dtype int64");
   return view_of(tensor, name, DType::kFloat64, false);  // Only the width matters.
 }
 
-Device device_of(const Tensor& tensor) {
+Device device_of(TensorRef tensor) {
   static const int32_t cpu = aoti_torch_device_type_cpu();
   const int32_t type = ask(aoti_torch_get_device_type, tensor);
   return {type, type == cpu ? -1 : ask(aoti_torch_get_device_index, tensor)};

@@ -10,14 +10,42 @@
 #include <string>
 #include <vector>
 
+#include "launch/vector.h"
 #include "launch/view.h"
 #include "ops/backend.h"
 
 namespace toc {
 
 using Tensor = torch::stable::Tensor;
-using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
+
+// A tensor that something else owns.
+struct TensorRef {
+  TensorRef(AtenTensorHandle tensor) : handle(tensor) {}
+  TensorRef(const Tensor& tensor) : handle(tensor.get()) {}
+
+  AtenTensorHandle handle;
+};
+
+// A list argument. As std::vector<Tensor> it would cost an allocation and atomics for each entry.
+class Tensors {
+ public:
+  explicit Tensors(StableListHandle list);
+  Tensors(Tensors&&) = default;
+  Tensors(const Tensors&) = delete;
+  Tensors& operator=(const Tensors&) = delete;
+  Tensors& operator=(Tensors&&) = delete;
+  ~Tensors();
+
+  [[nodiscard]] size_t size() const { return handles_.size(); }
+  [[nodiscard]] bool empty() const { return handles_.empty(); }
+  [[nodiscard]] auto begin() const { return handles_.begin(); }
+  [[nodiscard]] auto end() const { return handles_.end(); }
+  TensorRef operator[](size_t index) const { return handles_[index]; }
+
+ private:
+  Vector<AtenTensorHandle> handles_;
+};
 
 // An argument, or one entry of a list, for error messages.
 struct Name {
@@ -40,10 +68,10 @@ struct Name {
 };
 
 // The view borrows the tensor's memory, sizes and strides.
-View floating_view(const Tensor& tensor, const Name& name);
-View int64_view(const Tensor& tensor, const Name& name);
+View floating_view(TensorRef tensor, const Name& name);
+View int64_view(TensorRef tensor, const Name& name);
 
-Device device_of(const Tensor& tensor);
+Device device_of(TensorRef tensor);
 bool is_contiguous(const int64_t* sizes, const int64_t* strides, int rank);
 Tensor allocate_bytes(int64_t count, Device device);
 
@@ -52,3 +80,11 @@ std::string describe(DType dtype, bool complex);
 std::string describe(const int64_t* sizes, int rank);
 
 }  // namespace toc
+
+// Teaches TORCH_BOX the list type.
+template <>
+struct torch::stable::detail::ToImpl<toc::Tensors> {
+  static toc::Tensors call(StableIValue value, uint64_t /*build_version*/, bool /*is_internal*/) {
+    return toc::Tensors(torch::stable::detail::to<StableListHandle>(value));
+  }
+};

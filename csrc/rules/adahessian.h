@@ -14,7 +14,8 @@ struct Decay {
   Real log_beta;
 
   static Decay of(double beta) {
-    return {static_cast<Real>(beta), static_cast<Real>(1 - beta), static_cast<Real>(std::log(beta))};
+    return {static_cast<Real>(beta), static_cast<Real>(1 - beta),
+            static_cast<Real>(std::log(beta))};
   }
 
   // Leaves the average as it is.

@@ -8,6 +8,10 @@ namespace toc {
 struct Bits128 {
   uint64_t low;
   uint64_t high;
+
+  [[nodiscard]] TOC_INLINE uint32_t word(int index) const {
+    return static_cast<uint32_t>((index < 2 ? low : high) >> (index % 2 * 32));
+  }
 };
 
 // Philox4x32-10 (Salmon et al., 2011). The CPU build has no CUDA Toolkit to take it from, and both
@@ -50,18 +54,32 @@ struct ProbeSign : Read<Real> {
                                 Real* out) {
     const ProbeKey& key = options.probe;
     const auto draw = static_cast<uint32_t>(*key.draw);
+    const auto draw_block = [&](int64_t block) {
+      return philox(key.seed, static_cast<uint32_t>(block), per_tensor.stream, key.sample, draw);
+    };
+    int i = 0;
+    // The CPU's long runs take whole blocks, in loops that vectorise.
+    for (; kMost >= 128 && stride == 1 && position % 128 == 0 && i + 128 <= count;
+         position += 128) {
+      const Bits128 bits = draw_block(position / 128);
+      for (int word = 0; word < 4; ++word, i += 32) {
+        const uint32_t signs = bits.word(word);
+        for (int bit = 0; bit < 32; ++bit) out[i + bit] = sign(signs, bit);
+      }
+    }
     int64_t drawn_block = -1;
     Bits128 bits{};
     TOC_UNROLL
-    for (int i = 0; i < kMost && i < count; ++i, position += stride) {
-      if (position >> 7 != drawn_block) {
-        drawn_block = position >> 7;
-        bits = philox(key.seed, static_cast<uint32_t>(drawn_block), per_tensor.stream, key.sample,
-                      draw);
-      }
-      const uint64_t word = (position & 64) != 0 ? bits.high : bits.low;
-      out[i] = static_cast<Real>(1 - 2 * static_cast<int>(word >> (position & 63) & 1));
+    for (; i < kMost && i < count; ++i, position += stride) {
+      if (position >> 7 != drawn_block) bits = draw_block(drawn_block = position >> 7);
+      out[i] =
+          sign(bits.word(static_cast<int>(position >> 5 & 3)), static_cast<int>(position & 31));
     }
+  }
+
+ private:
+  static TOC_INLINE Real sign(uint32_t word, int bit) {
+    return static_cast<Real>(1 - 2 * static_cast<int>(word >> bit & 1));
   }
 };
 

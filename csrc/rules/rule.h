@@ -18,6 +18,18 @@ namespace toc {
 
 struct Nothing {};
 
+// On the host, the address need not be aligned.
+template <class T>
+TOC_INLINE T read(const T* address) {
+#ifdef __CUDA_ARCH__
+  return *address;
+#else
+  T value;
+  memcpy(&value, static_cast<const void*>(address), sizeof(T));
+  return value;
+#endif
+}
+
 // An operand in memory. A read-only one may be given as a null pointer, and then reads as zero.
 template <class T, bool kIsRead, bool kIsWritten>
 struct Operand {
@@ -36,7 +48,7 @@ struct Operand {
   static TOC_INLINE void gather(const Options& /*options*/, const PerTensor& /*per_tensor*/,
                                 const T* data, int64_t offset, int64_t stride, int count, T* out) {
     TOC_UNROLL
-    for (int i = 0; i < kMost && i < count; ++i) out[i] = data[offset + i * stride];
+    for (int i = 0; i < kMost && i < count; ++i) out[i] = read(data + offset + i * stride);
   }
 };
 
@@ -63,13 +75,30 @@ struct ReadPerBlock : Read<T> {
     const int64_t rest = stride - whole_blocks * block;
     int64_t index = offset / block;
     int64_t within = offset - index * block;
+    if (kMost > kSplat && stride == 1) return repeat(data + index, block, within, count, out);
     TOC_UNROLL
     for (int i = 0; i < kMost && i < count; ++i) {
-      out[i] = data[index];
+      out[i] = read(data + index);
       within += rest;
       const bool carry = within >= block;
       within -= carry ? block : 0;
       index += whole_blocks + (carry ? 1 : 0);
+    }
+  }
+
+ private:
+  static constexpr int kSplat = 16;
+
+  // For the CPU's long runs: whole vectors are stored, and the next block overwrites the excess.
+  static TOC_INLINE void repeat(const T* data, int64_t block, int64_t within, int count, T* out) {
+    for (int i = 0; i < count; within = 0) {
+      const T value = read(data++);
+      const int stop = i + static_cast<int>(at_most<int64_t>(block - within, count - i));
+      for (; i < stop && i + kSplat <= count; i += kSplat) {
+        for (int lane = 0; lane < kSplat; ++lane) out[i + lane] = value;
+      }
+      for (; i < stop; ++i) out[i] = value;
+      i = stop;
     }
   }
 };
@@ -83,7 +112,7 @@ struct OperandList {
 
 // The operands of a rule that moves a weight: a 16-bit one has its compensation come last.
 template <class T, class... Kinds>
-using WithCompensation = std::conditional_t<kIs16Bit<T>, OperandList<Kinds..., Update<float>>,
-                                            OperandList<Kinds...>>;
+using WithCompensation =
+    std::conditional_t<kIs16Bit<T>, OperandList<Kinds..., Update<float>>, OperandList<Kinds...>>;
 
 }  // namespace toc

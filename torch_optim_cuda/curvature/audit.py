@@ -115,12 +115,11 @@ def losses_agree(
     except (TypeError, ValueError, RuntimeError):  # The closure returns no single number.
         return False
     predicted = 0.0
-    with probe.perturbed(probe.n_samples - 1) as saved:
-        for position, start in saved.items():
-            step = _wide(probe.params[position]) - _wide(start)
-            for grad in (perturbed[position], grads[position]):
-                if grad is not None:
-                    predicted += float((_wide(grad).conj() * step).real.sum()) / 2
+    for position, moved in probe.moved_copies(probe.n_samples - 1):
+        step = _wide(moved) - _wide(probe.params[position])
+        for grad in (perturbed[position], grads[position]):
+            if grad is not None:
+                predicted += float((_wide(grad).conj() * step).real.sum()) / 2
     return abs(change - predicted) <= 0.1 * abs(predicted)
 
 

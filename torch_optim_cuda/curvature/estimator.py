@@ -10,7 +10,7 @@ from .._optimizer import Closure, PerParam, evaluate
 from .._store import Group, all_params
 from .._tensors import is_capturing
 from .exact import exact_curvature
-from .finite_difference import FiniteDifference, Grads
+from .finite_difference import FiniteDifference, Grads, automatic_delta
 from .probe import Probe
 
 # The estimator's keys in a checkpoint's first group.
@@ -22,7 +22,7 @@ class Curvature(NamedTuple):
     """One for each parameter, or None on a step that does not measure."""
     probed: bool = False
     """Whether a probe was spent on it."""
-    precisions: Sequence[int] | None = None
+    unsubtracted: Probe | None = None
     """Given if `values` are still the perturbed gradients, for the kernel to subtract."""
 
 
@@ -83,7 +83,8 @@ class Estimator:
         params = all_params(groups)
         # Beside the parameters, where the replay of a CUDA graph can advance it.
         self._draw = self._draw.to(params[0].device)
-        deltas = [group["delta"] for group in groups for _ in group["params"]]
+        automatic = automatic_delta(params)
+        deltas = [group["delta"] or automatic for group in groups for _ in group["params"]]
         return Probe(params, deltas, groups[0]["seed"], self._draw, groups[0]["n_samples"])
 
     def _continues_accumulation(self) -> bool:
@@ -120,10 +121,10 @@ class Estimator:
         probe = self._probe(groups)
         measurement = self._finite_difference.measure(closure, probe)
         if probe.n_samples == 1 and not scaled:
-            values, precisions = measurement.perturbed, probe.precisions
+            values, unsubtracted = measurement.perturbed, probe
         else:
-            values, precisions = measurement.add_to([None] * len(probe.params)), None
-        return measurement.loss, Curvature(_completed(values, probe.params), True, precisions)
+            values, unsubtracted = measurement.add_to([None] * len(probe.params)), None
+        return measurement.loss, Curvature(_completed(values, probe.params), True, unsubtracted)
 
     def collect(self, groups: list[Group], scaled: bool) -> Curvature:
         """The curvature that `accumulate` or `backward(create_graph=True)` has prepared."""

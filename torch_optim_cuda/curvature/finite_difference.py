@@ -1,5 +1,6 @@
 """Curvature from ordinary backward passes: Hz ≈ (∇L(θ + δz) − ∇L(θ)) / δ."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
@@ -34,6 +35,20 @@ class Measurement(NamedTuple):
                 sums[position] = share if total is None else total.add_(share)
         self.probe.add(sums, self.probe.n_samples - 1, measured=self.perturbed, grads=self.grads)
         return sums
+
+
+def automatic_delta(params: list[Tensor]) -> float:
+    """A δ that gives the whole perturbation δz about the same length in models of any size.
+
+    A short step counts every ReLU kink and rounding error that it meets as curvature, and a long
+    one leaves the region that the Hessian describes. docs/benchmarks.md has the measurements.
+    """
+    least, most, length = 1e-3, 2e-2, 5.0
+    trained = [param for param in params if param.requires_grad]
+    if all(param.dtype in (torch.float64, torch.complex128) for param in trained):
+        return least  # Such models are as a rule smooth, and their users want digits.
+    count = sum(param.numel() for param in trained)
+    return min(max(length / math.sqrt(max(count, 1)), least), most)
 
 
 def _identity(closure: Closure) -> int:

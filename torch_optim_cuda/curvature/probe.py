@@ -38,6 +38,7 @@ class Probe:
         self, params: list[Tensor], deltas: Sequence[float], seed: int, draw: Tensor, n_samples: int
     ) -> None:
         self.params = params
+        self.deltas = deltas
         self.n_samples = n_samples
         self.positions = [i for i in first_positions(params) if params[i].requires_grad]
         self.precisions = [FULL_PRECISION] * len(params)
@@ -62,9 +63,19 @@ class Probe:
             _ops.fill_probe_(_pick(signs, site.positions), *key, size)
         return signs
 
+    def moved_copies(self, sample: int) -> Iterator[tuple[int, Tensor]]:
+        """Each parameter's position and θ + δz, one at a time."""
+        for site in self._sites:
+            for position in site.positions:
+                moved = self.params[position].detach().clone()
+                key = self._key(site, sample, [position])
+                precision = self.precisions[position]
+                _ops.perturb_([moved], [torch.empty_like(moved)], *key, site.delta, [precision])
+                yield position, moved
+
     @contextmanager
-    def perturbed(self, sample: int) -> Iterator[dict[int, Tensor]]:
-        """Moves the parameters to θ + δz, and back bit for bit. Yields θ, by position."""
+    def perturbed(self, sample: int) -> Iterator[None]:
+        """Moves the parameters to θ + δz, and back bit for bit."""
         saved = {position: torch.empty_like(self.params[position]) for position in self.positions}
         moved = []
         try:
@@ -75,7 +86,7 @@ class Probe:
                 moved.append(lists)
             # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
             torch.clear_autocast_cache()
-            yield saved
+            yield
         finally:
             for lists in moved:
                 _ops.restore_(*lists)
