@@ -39,7 +39,7 @@ class BuildWithCMake(build_ext):
         torch = importlib.util.find_spec("torch")
         if torch is None or torch.origin is None:
             raise RuntimeError("torch_optim_cuda needs torch's headers: install torch first")
-        # A fixed folder keeps rebuilds incremental, and clang-tidy finds the compile commands there.
+        # A fixed folder keeps rebuilds incremental, and clang-tidy reads its compile commands.
         build = ROOT / "build" / "cmake"
         options = {
             "CMAKE_BUILD_TYPE": "Release",

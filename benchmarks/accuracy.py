@@ -4,11 +4,13 @@ Every run's step is a CUDA graph on a stream of its own, so the small models tra
 """
 
 import math
+import statistics
 import sysconfig
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from torch.nn.functional import cross_entropy
 
 import torch_optim_cuda as toc
 from benchmarks.models import GPT
+from benchmarks.tables import Row, pivot
 from examples import data, networks, train
 
 STEPS = 800
@@ -123,7 +126,7 @@ class Run:
         self.index += 1
 
 
-def compare(task: Task, variants: list[Variant]) -> Iterator[dict[str, Any]]:
+def compare(task: Task, variants: list[Variant]) -> Iterator[Row]:
     runs = {variant: [Run(task, variant, seed) for seed in SEEDS] for variant in variants}
     for _ in range(STEPS - EAGER_STEPS):
         for run in (run for same in runs.values() for run in same):
@@ -135,8 +138,17 @@ def compare(task: Task, variants: list[Variant]) -> Iterator[dict[str, Any]]:
         yield {"workload": task.name, "contender": str(variant), "scores": scores}
 
 
-def measure(fashion_mnist: Path) -> Iterator[dict[str, Any]]:
+def measure(fashion_mnist: Path) -> Iterator[Row]:
+    warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
     torch.set_float32_matmul_precision("high")
     for task in (image_task(fashion_mnist), text_task()):
         yield from compare(task, VARIANTS)
     torch.set_float32_matmul_precision("highest")
+
+
+def table(rows: list[Row]) -> str:
+    def cell(row: Row) -> str:
+        seeds = ", ".join(f"{score:#.4g}" for score in row["scores"])
+        return f"**{statistics.fmean(row['scores']):#.4g}** ({seeds})"
+
+    return pivot(rows, "Mean (each seed)", cell)

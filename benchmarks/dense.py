@@ -4,7 +4,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import pytorch_optimizer
 import timm.optim
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 
 import torch_optim_cuda as toc
 from benchmarks.models import parameter_shapes
+from benchmarks.tables import Row, distinct, number, pivot
 from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
 
-Row = dict[str, Any]
 Build = Callable[[list[Tensor]], Step]
 
 BYTES_PER_ELEMENT = {"Adadelta": 28, "AdaHessian": 32}
@@ -114,18 +113,23 @@ def check_against_torch(shapes: list[torch.Size], device: str) -> None:
     torch.testing.assert_close(results[1], results[0])
 
 
-def measure(device: str, *, with_compile: bool) -> Iterator[Row]:
+def measure(device: str) -> Iterator[Row]:
+    compiled(adahessian)(make_params([torch.Size([1])], device))()  # Loads the compiler.
     for workload, shapes in parameter_shapes().items():
         check_against_torch(shapes, device)
         elements = sum(shape.numel() for shape in shapes)
         for optimizer, builds in contenders(device).items():
             traffic = elements * BYTES_PER_ELEMENT[optimizer]
-            row = {"optimizer": optimizer, "workload": workload, "tensors": len(shapes)}
-            yield row | {"contender": "floor", "us": traffic / bytes_per_microsecond(device)}
+            row = {"optimizer": optimizer, "workload": workload}
+            floor = traffic / bytes_per_microsecond(device)
+            targets = {"target": max(1.1 * floor, 30 + len(shapes))} if device == "cuda" else {}
+            for contender, us in ({"floor": floor} | targets).items():
+                yield row | {"contender": contender, "us": us}
             for contender, build in builds.items():
                 copies = min(MOST_COPIES, int(CACHE_BYTES // traffic) + 1)
                 compiles = "compiled" in contender
-                if compiles and (not with_compile or len(shapes) > 1000):
+                # Tracing takes minutes for thousands of tensors, and torch's half a minute for 150.
+                if compiles and len(shapes) > 1000:
                     continue
                 torch.compiler.reset()
                 steps = [
@@ -138,3 +142,14 @@ def measure(device: str, *, with_compile: bool) -> Iterator[Row]:
                 turns = itertools.cycle(steps)
                 us = microseconds(lambda turns=turns: next(turns)(), device)
                 yield row | {"contender": contender, "us": us} | extra
+
+
+def table(rows: list[Row]) -> str:
+    def cell(row: Row) -> str:
+        compiling = f" (after {row['compile_s']:.1f} s)" if "compile_s" in row else ""
+        return number(row["us"]) + compiling
+
+    return "\n\n".join(
+        pivot([row for row in rows if row["optimizer"] == name], f"{name}, µs", cell)
+        for name in distinct(rows, "optimizer")
+    )

@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 
 import torch_optim_cuda as toc
 from benchmarks.models import GPT, resnet50
+from benchmarks.tables import Row, number, pivot
 from benchmarks.timing import Step, microseconds
 
 Loss = Callable[[], Tensor]
@@ -76,7 +77,7 @@ def time_and_memory(step: Step, contender: str) -> dict[str, float]:
     return {"us": us, "gb": torch.cuda.max_memory_allocated() / 1e9}
 
 
-def measure() -> Iterator[dict[str, Any]]:
+def measure() -> Iterator[Row]:
     warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
     for workload, build in {
         "GPT-2, 8 × 1,024 tokens": gpt2,
@@ -90,3 +91,7 @@ def measure() -> Iterator[dict[str, Any]]:
             del model, loss
             gc.collect()
             yield {"workload": workload, "contender": contender} | result
+
+
+def table(rows: list[Row]) -> str:
+    return pivot(rows, "", lambda row: f"{number(row['us'] / 1e3)} ms, {row['gb']:.1f} GB")

@@ -125,6 +125,23 @@ def test_linear_unused_and_frozen_parameters(device, source):
     assert set(optimizer.state) == {curved, linear}
 
 
+@pytest.mark.parametrize(
+    ("size", "dtype", "expected"),
+    [
+        (9, torch.float32, 1e-2),
+        (10**6, torch.float32, 3e-3),
+        (10**7, torch.float32, 1e-3),
+        (9, torch.float64, 1e-3),
+    ],
+)
+def test_default_delta_follows_the_size_of_the_model(device, size, dtype, expected):
+    param, seen = nn.Parameter(torch.zeros(size, dtype=dtype, device=device)), []
+    toc.AdaHessian([param]).step(
+        lambda: (seen.append(param[0].item()), param.exp().sum().backward())
+    )
+    assert abs(seen[0]) == pytest.approx(expected)
+
+
 def test_parameter_that_joins_late_waits_for_its_curvature(device):
     early, late = (nn.Parameter(torch.ones(1, device=device)) for _ in range(2))
     optimizer = toc.AdaHessian([early, late], update_each=2)
@@ -271,7 +288,7 @@ def test_many_steps_leak_no_tensors(source):
     gc.collect()
     gc.disable()  # Memory must not depend on when the cycle collector happens to run.
     try:
-        for steps in (5, 300):
+        for steps in (5, 1000 if source is by_closure else 100):
             for _ in range(steps):
                 source(optimizer, *losses(model, x, y))
             counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))

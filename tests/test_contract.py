@@ -34,6 +34,7 @@ def test_matches_reference(case, device, dtype, variant):
     twins.check()
 
 
+@pytest.mark.kernels
 def test_mixed_dtypes_and_devices_in_one_group(case, device):
     params = [p for where in ("cpu", device) for dtype in DTYPES for p in make_params(where, dtype)]
     twins = Twins(case, params)
@@ -42,6 +43,7 @@ def test_mixed_dtypes_and_devices_in_one_group(case, device):
     twins.check()
 
 
+@pytest.mark.kernels
 def test_many_tensors_of_very_different_sizes(case, device):
     shapes = [(1 + i % 7,) for i in range(1400)] + [(300_001,), (70, 60, 3, 3), (0,)]
     twins = Twins(case, make_params(device, shapes=shapes))

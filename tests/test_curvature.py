@@ -60,6 +60,7 @@ def test_unseeded_calls_differ_and_leave_the_random_stream(device):
     assert_same(torch.get_rng_state(), state)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("failing_call", [None, 0, 1, 2])
 def test_parameters_come_back_bit_for_bit(device, dtype, failing_call):

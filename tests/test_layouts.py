@@ -12,6 +12,8 @@ from torch import nn
 
 from torch_optim_cuda import _ops
 
+pytestmark = pytest.mark.kernels
+
 SENTINEL = 77.0
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 8, 17]), max_size=5).filter(
     lambda shape: math.prod(shape) < 5000

@@ -126,6 +126,7 @@ def test_tensors_without_usable_memory_are_refused(device):
     assert_refused("adadelta_", args, "freed or resized")
 
 
+@pytest.mark.kernels
 @given(
     row=st.integers(0, 1),
     column=st.integers(0, 7),

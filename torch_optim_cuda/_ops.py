@@ -64,6 +64,11 @@ def scheduled(value: float | Tensor) -> tuple[float, Tensor | None]:
     if isinstance(value, Tensor):
         return 0.0, value
     if torch.compiler.is_compiling():
-        # A float argument is compiled in. Multiplied into a tensor, it becomes an input.
-        return 0.0, torch.ones((), dtype=torch.float64, device="cpu") * value
+        # Slow to import, and loaded already whenever this line runs.
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        # A float argument is compiled in. Once Dynamo has seen it change, this product makes it an
+        # input instead. Before that, the product would cost a run of the C++ compiler.
+        if not has_static_value(value):
+            return 0.0, torch.ones((), dtype=torch.float64, device="cpu") * value
     return value, None

@@ -72,7 +72,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 or self._optimizer_step_post_hooks
                 or torch_optimizer._global_optimizer_pre_hooks
                 or torch_optimizer._global_optimizer_post_hooks
-                or (not torch.compiler.is_compiling() and torch.autograd._profiler_enabled())
+                or (not torch.compiler.is_compiling() and torch._C._autograd._profiler_enabled())
             )
             return (observed if needed else func)(self, *args, **kwargs)
 

@@ -73,8 +73,9 @@ class Store:
     def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[int]]:
         """What any edit by the user would change. This runs every step, so it avoids Python loops.
 
-        `get_referents` lists the values of all state dicts in one call. Assigning to a state tensor's `.data` keeps the object, but releases its hold on the
-        buffer. Counting the holders costs far less than asking each view for its address.
+        `get_referents` lists the values of all state dicts in one call. Assigning to a state
+        tensor's `.data` keeps the object, but releases its hold on the buffer. Counting the
+        holders costs far less than asking each view for its address.
         """
         params = all_params(groups)
         numbers = [len(group["params"]) for group in groups]

@@ -83,10 +83,10 @@ class Adadelta(FusedOptimizer):
     def _step_with_autograd(self) -> None:
         self._opt_called = True
         for group in self.param_groups:
-            lists: list[list[Tensor]] = [[], [], [], [], []]
+            lists: tuple[Any, Any, Any, Any, Any] = [], [], [], [], []
             has_complex = torch.optim.Adadelta._init_group(self, group, *lists)  # type: ignore[arg-type]
             options = {name: group[name] for name in self._options}
-            torch_adadelta(*lists, has_complex=has_complex, **options)  # type: ignore[arg-type]
+            torch_adadelta(*lists, has_complex=has_complex, **options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.defaults["differentiable"]:

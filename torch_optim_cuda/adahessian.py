@@ -134,7 +134,7 @@ class AdaHessian(FusedOptimizer):
         # A scaler that we were not given must tell us its scale, or the curvature would keep it.
         return self.grad_scaler is None
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def accumulate(self, closure: Closure) -> Any:
         """Adds one micro-batch to `.grad` and to the curvature, and returns its loss.
 
@@ -174,7 +174,7 @@ class AdaHessian(FusedOptimizer):
             )
         return Curvature(values)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _measure(self, closure: Closure) -> tuple[Any, Curvature]:
         self._check_groups(self.param_groups, wait=False)
         return self._estimator.measure(closure, self.param_groups, self._is_scaled())
@@ -184,7 +184,7 @@ class AdaHessian(FusedOptimizer):
             return hasattr(self, "found_inf")
         return self.grad_scaler.is_enabled()
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _unscale(self, curvature: Curvature, fresh: bool) -> bool:
         """Removes the loss scale. False if anything overflowed, and the step must be skipped."""
         params = set(all_params(self.param_groups))
@@ -252,7 +252,7 @@ def _apply(batch: Batch, curvature: Curvature) -> None:
         max_update=group["max_update"],
         bias_correction=group["bias_correction"],
         maximize=group["maximize"],
-        delta=probe and probe.deltas[batch.positions[0]],
+        delta=probe.deltas[batch.positions[0]] if probe else None,
         precisions=[probe.precisions[i] for i in batch.positions] if probe else (),
         compensations=state[COMPENSATION],
         packed=batch.packed,

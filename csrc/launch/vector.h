@@ -27,7 +27,7 @@ struct PoolAllocator {
     return static_cast<T*>(recycled_memory().allocate(count * sizeof(T), alignof(T)));
   }
   void deallocate(T* data, size_t count) {
-    recycled_memory().deallocate(data, count * sizeof(T), alignof(T));
+    recycled_memory().deallocate(static_cast<void*>(data), count * sizeof(T), alignof(T));
   }
   bool operator==(const PoolAllocator&) const = default;
 };

@@ -63,7 +63,7 @@ class Call {
         if (params()[i].dtype == dtype) of_type.push_back(i);
       }
       if (of_type.empty()) continue;
-      with_type(dtype, [&]<class T>() { function.template operator()<T>(of_type); });
+      with_type(dtype, [&]<class T> { function.template operator()<T>(of_type); });
     }
   }
 

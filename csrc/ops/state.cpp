@@ -164,7 +164,7 @@ void State::increment(const Context& context, std::initializer_list<Views> lists
   for (const Views counters : lists) {
     if (counters.empty()) continue;
     for (const size_t i : call_.positions()) {
-      if (counters[i].data != run.data + run.numel * sizeof(float)) {
+      if (run.numel == 0 || counters[i].data != run.data + run.numel * sizeof(float)) {
         batch.add(run, {run.strided()});
         run = run_of_floats(counters[i].data, 0);
       }

@@ -34,7 +34,7 @@ class State {
     int64_t row;
   };
 
-  Slot read_slot(const View& layout, int64_t row, size_t index) const;
+  [[nodiscard]] Slot read_slot(const View& layout, int64_t row, size_t index) const;
   View buffer(const char* argument, const Tensors& tensors, int64_t least_numel) const;
 
   Call& call_;

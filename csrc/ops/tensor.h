@@ -16,13 +16,15 @@
 
 namespace toc {
 
-using Tensor = torch::stable::Tensor;
+using torch::stable::Tensor;
 using Integers = std::vector<int64_t>;
 
 // A tensor that something else owns.
 struct TensorRef {
+  // NOLINTBEGIN(misc-explicit-constructor)
   TensorRef(AtenTensorHandle tensor) : handle(tensor) {}
   TensorRef(const Tensor& tensor) : handle(tensor.get()) {}
+  // NOLINTEND(misc-explicit-constructor)
 
   AtenTensorHandle handle;
 };
@@ -49,8 +51,8 @@ class Tensors {
 
 // An argument, or one entry of a list, for error messages.
 struct Name {
-  const char* op;
-  const char* argument;
+  const char* op = "";
+  const char* argument = "";
   int64_t index = -1;
 
   template <class... Parts>

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #ifdef __CUDACC__
@@ -34,10 +35,11 @@ template <class T>
 using RealOf = std::conditional_t<kIs16Bit<T>, float, T>;
 
 template <class T>
-inline constexpr int kSignificandBits = std::is_same_v<T, BFloat16> ? 8
-                                        : std::is_same_v<T, Half>   ? 11
-                                        : std::is_same_v<T, float>  ? 24
-                                                                    : 53;
+inline constexpr int kSignificandBits = std::numeric_limits<T>::digits;
+template <>
+inline constexpr int kSignificandBits<Half> = 11;
+template <>
+inline constexpr int kSignificandBits<BFloat16> = 8;
 
 template <class To, class From>
 TOC_INLINE To bit_cast(From from) {

@@ -1,5 +1,6 @@
 """Checks that a closure's two gradients can be subtracted. They synchronise, so they run rarely."""
 
+import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -21,18 +22,19 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:
-    return sum(float(torch.linalg.vector_norm(_wide(tensor))) ** 2 for tensor in tensors) ** 0.5
+    return math.hypot(*(float(torch.linalg.vector_norm(_wide(tensor))) for tensor in tensors))
 
 
 def _bits_in_use(grad: Tensor) -> Tensor:
-    """The most significant bits that any element of a float32 tensor needs, or 0 if all are zero."""
+    """The most significant bits that an element of a float32 tensor needs, or 0 if all are 0."""
     significands = grad.detach().view(torch.int32) | (1 << (_FLOAT32_BITS - 1))
     lowest_bit = significands.bitwise_and_(-significands).min()
     return (_FLOAT32_BITS - lowest_bit.log2().round()) * grad.any()
 
 
 def _has_cast(loss: Any) -> bool:
-    waiting, seen = [getattr(loss, "grad_fn", None)], {None}
+    waiting: list[Any] = [getattr(loss, "grad_fn", None)]
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
             if node.name() == "ToCopyBackward0":

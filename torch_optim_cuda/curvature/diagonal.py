@@ -17,7 +17,7 @@ _OPTIONS = {"n_samples": integer(1), "delta": POSITIVE, "seed": either(SEED, Non
 _unseeded_draws = itertools.count()
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def hessian_diagonal(
     closure: Closure,
     params: Iterable[Tensor],

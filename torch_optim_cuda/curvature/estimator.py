@@ -1,6 +1,6 @@
 """Supplies AdaHessian with curvature: when it is due, from which source, and with which probe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -134,7 +134,7 @@ class Estimator:
             return Curvature(None)
         return Curvature(_completed(self._accumulated.sums, all_params(groups)), probed=True)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _from_graph(self, groups: list[Group], scaled: bool) -> Curvature:
         params = all_params(groups)
         with_grad = [(param, param.grad) for param in params if param.grad is not None]

@@ -23,7 +23,7 @@ def exact_curvature(probe: Probe, *, scaled: bool) -> list[Tensor | None]:
         found = torch.autograd.grad(
             [grads[i] for i in curved],
             [params[i] for i in grads],
-            [signs[i] for i in curved],  # type: ignore[misc]
+            [signs[i] for i in curved],
             retain_graph=sample + 1 < probe.n_samples,
             allow_unused=True,
         )

@@ -43,7 +43,7 @@ def automatic_delta(params: list[Tensor]) -> float:
     A short step counts every ReLU kink and rounding error that it meets as curvature, and a long
     one leaves the region that the Hessian describes. docs/benchmarks.md has the measurements.
     """
-    least, most, length = 1e-3, 2e-2, 5.0
+    least, most, length = 1e-3, 1e-2, 3.0
     trained = [param for param in params if param.requires_grad]
     if all(param.dtype in (torch.float64, torch.complex128) for param in trained):
         return least  # Such models are as a rule smooth, and their users want digits.

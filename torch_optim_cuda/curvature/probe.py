@@ -101,7 +101,7 @@ class Probe:
         grads: PerParam | None = None,
         size: float | None = None,
     ) -> None:
-        """Adds one sample's share of z·(measured − grads) / δ to `sums`, which it extends as needed.
+        """Adds a sample's share of z·(measured − grads) / δ to `sums`, creating any that are None.
 
         With `size`, `measured` is the Hessian's product with `signs(sample, size)` instead.
         """

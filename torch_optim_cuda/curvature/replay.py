@@ -41,8 +41,8 @@ def _named_modules(closure: Closure) -> list[nn.Module]:
     return [value for value in found if isinstance(value, nn.Module)]
 
 
-def _save_random_state(params: list[Tensor]) -> list[Callable[[], None]]:
-    restorers = [
+def _save_random_state(params: list[Tensor]) -> list[Callable[[], object]]:
+    restorers: list[Callable[[], object]] = [
         partial(torch.set_rng_state, torch.get_rng_state()),
         partial(random.setstate, random.getstate()),
     ]
@@ -54,7 +54,7 @@ def _save_random_state(params: list[Tensor]) -> list[Callable[[], None]]:
         }:
             generator = torch.cuda.default_generators[index]
             restorers.append(partial(generator.set_state, generator.get_state()))
-    return list(restorers)
+    return restorers
 
 
 def _can_change(buffer: Tensor) -> bool:

@@ -1,0 +1,77 @@
+import gzip
+import re
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples import data, train
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_demo_trains_with_every_optimizer(device, tmp_path, capsys):
+    plot = tmp_path / "new folder" / "curves.png"
+    train.main(["--steps", "120", "--device", device, "--plot", str(plot)])
+    accuracies = [float(text) for text in re.findall(r"([\d.]+)%", capsys.readouterr().out)]
+    assert len(accuracies) == len(train.METHODS)
+    assert min(accuracies) > 88
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def idx(values):
+    header = bytes([0, 0, 8, values.dim()]) + struct.pack(f">{values.dim()}I", *values.shape)
+    return header + bytes(values.flatten().tolist())
+
+
+@pytest.fixture
+def image_folder(tmp_path):
+    """The training files are packed and the test files are not."""
+    images, labels = idx(torch.arange(96).view(6, 4, 4)), idx(torch.arange(6))
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    (tmp_path / "t10k-images-idx3-ubyte").write_bytes(images)
+    (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(labels)
+    return tmp_path
+
+
+def test_image_folder(image_folder):
+    images = data.fashion_mnist(image_folder, "cpu")
+    pixels = torch.arange(96.0).view(6, 1, 4, 4)
+    torch.testing.assert_close(
+        [images.train_x, images.test_x], [(pixels - 47.5) / pixels.std()] * 2
+    )
+    assert images.train_y.tolist() == images.test_y.tolist() == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("train-images-idx3-ubyte.gz", lambda content: content[:-9], "cannot be read"),
+        ("train-images-idx3-ubyte.gz", lambda _: b"<html>Not found</html>", "cannot be read"),
+        ("t10k-images-idx3-ubyte", lambda content: content[:-1], "holds 95 bytes"),
+        ("t10k-images-idx3-ubyte", lambda _: b"", "not an IDX file"),
+        ("t10k-labels-idx1-ubyte", lambda _: idx(torch.arange(5)), "one label"),
+    ],
+)
+def test_damaged_image_file_is_named(image_folder, name, spoil, message):
+    (image_folder / name).write_bytes(spoil((image_folder / name).read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        data.fashion_mnist(image_folder, "cpu")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_code_in_the_docs_runs(page):
+    """Each page's blocks run in order, with a model and a batch at hand."""
+    model = torch.nn.Linear(4, 3)
+    x, y = torch.randn(8, 4), torch.randint(3, (8,))
+    names = {"model": model, "x": x, "y": y, "loader": [(x, y)] * 2, "micro_batches": [(x, y)] * 2}
+    names["loss_fn"] = torch.nn.functional.cross_entropy
+    exec("import torch\nimport torch_optim_cuda as toc", names)
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        if "torch.cuda." not in block:
+            exec(block, names)
+    assert all(param.isfinite().all() for param in model.parameters())
