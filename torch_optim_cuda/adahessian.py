@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from . import _loss_scale, functional
@@ -134,7 +135,7 @@ class AdaHessian(FusedOptimizer):
         # A scaler that we were not given must tell us its scale, or the curvature would keep it.
         return self.grad_scaler is None
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def accumulate(self, closure: Closure) -> Any:
         """Adds one micro-batch to `.grad` and to the curvature, and returns its loss.
 
@@ -174,7 +175,7 @@ class AdaHessian(FusedOptimizer):
             )
         return Curvature(values)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _measure(self, closure: Closure) -> tuple[Any, Curvature]:
         self._check_groups(self.param_groups, wait=False)
         return self._estimator.measure(closure, self.param_groups, self._is_scaled())
@@ -184,7 +185,7 @@ class AdaHessian(FusedOptimizer):
             return hasattr(self, "found_inf")
         return self.grad_scaler.is_enabled()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _unscale(self, curvature: Curvature, fresh: bool) -> bool:
         """Removes the loss scale. False if anything overflowed, and the step must be skipped."""
         params = set(all_params(self.param_groups))

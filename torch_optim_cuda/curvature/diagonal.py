@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from .._optimizer import Closure
 from .._options import POSITIVE, SEED, check_options, either, integer
@@ -17,7 +18,7 @@ _OPTIONS = {"n_samples": integer(1), "delta": POSITIVE, "seed": either(SEED, Non
 _unseeded_draws = itertools.count()
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def hessian_diagonal(
     closure: Closure,
     params: Iterable[Tensor],

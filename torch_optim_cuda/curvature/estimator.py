@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from .._optimizer import Closure, PerParam, evaluate
 from .._store import Group, all_params
@@ -134,7 +135,7 @@ class Estimator:
             return Curvature(None)
         return Curvature(_completed(self._accumulated.sums, all_params(groups)), probed=True)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _from_graph(self, groups: list[Group], scaled: bool) -> Curvature:
         params = all_params(groups)
         with_grad = [(param, param.grad) for param in params if param.grad is not None]
