@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import accuracy, chart, dense, training_step
+from benchmarks import accuracy, burgers, chart, dense, lbfgs, robustness, training_step
 from benchmarks.tables import Row
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,6 +44,16 @@ SUITES = {
         "cuda",
         lambda args: accuracy.measure(args.fashion_mnist),
         accuracy.table,
+    ),
+    "lbfgs": Suite("L-BFGS's own time", "cuda", lambda _: lbfgs.measure("cuda"), lbfgs.table),
+    "lbfgs-cpu": Suite(
+        "L-BFGS's own time, on the CPU", "cpu", lambda _: lbfgs.measure("cpu"), lbfgs.table
+    ),
+    "burgers": Suite(
+        "L-BFGS on Burgers' equation", "cuda", lambda _: burgers.measure(), burgers.table
+    ),
+    "robustness": Suite(
+        "L-BFGS on standard problems", "cpu", lambda _: robustness.measure(), robustness.table
     ),
 }
 

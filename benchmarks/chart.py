@@ -1,11 +1,12 @@
 """The chart of the headline figures."""
 
+import statistics
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.tables import Row, number
+from benchmarks.tables import Row, distinct, number
 
 OURS, PEER, FLOOR = "#1f6fb2", "#b8b8b8", "#444444"
 
@@ -39,6 +40,13 @@ def draw(results: dict[str, dict], path: Path) -> None:
     if "training-step" in results:
         values = times(results["training-step"]["rows"], ("ours, ", "fused"), 1e3, workload="GPT-2")
         panels.append(("AdaHessian training step, GPT-2", "ms", values))
+    if "burgers" in results:
+        rows = results["burgers"]["rows"]
+        values = {
+            name: statistics.median(row["seconds"] for row in rows if row["contender"] == name)
+            for name in distinct(rows, "contender")
+        }
+        panels.append(("L-BFGS, 1,000 iterations on Burgers' equation", "s", values))
     if panels:
         figure = Figure(figsize=(4.6 * len(panels), 2.4), layout="constrained")
         for axes, panel in zip(

@@ -27,20 +27,30 @@ BATCH = 128
 class Method(NamedTuple):
     optimizer: Callable[..., torch.optim.Optimizer]
     double_backward: bool = False
+    batch: int = BATCH
 
 
+_LBFGS = {"max_iter": 4, "max_eval": 8, "line_search_fn": "strong_wolfe"}
 METHODS = {
     "torch.optim.Adadelta": Method(torch.optim.Adadelta),
     "toc.Adadelta": Method(toc.Adadelta),
     "torch.optim.Adam": Method(torch.optim.Adam),
     "toc.AdaHessian": Method(toc.AdaHessian),
     "toc.AdaHessian, exact": Method(toc.AdaHessian, double_backward=True),
+    # L-BFGS takes several iterations on each batch, and needs large ones.
+    "torch.optim.LBFGS": Method(partial(torch.optim.LBFGS, **_LBFGS), batch=8 * BATCH),
+    "toc.LBFGS": Method(partial(toc.LBFGS, **_LBFGS), batch=8 * BATCH),
 }
 
 
+class Checkpoint(NamedTuple):
+    images: int
+    loss: float
+    accuracy: float
+
+
 class Run(NamedTuple):
-    losses: list[float]
-    accuracies: dict[int, float]
+    curve: list[Checkpoint]
     seconds_per_step: float
 
 
@@ -73,36 +83,37 @@ def train_step(
     return optimizer.step(closure)
 
 
-def train(
-    model: nn.Module, method: Method, images: data.Images, steps: int, label: str | None = None
-) -> Run:
-    """With a cosine schedule. The progress bar shows `label`, and is hidden without one."""
+def train(model: nn.Module, method: Method, images: data.Images, steps: int, label: str) -> Run:
+    """With a cosine schedule, on as many images as `steps` batches of the usual size hold."""
+    stride = method.batch // BATCH
+    steps = max(steps // stride, 1)
     optimizer = method.optimizer(model.parameters())
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    batches = torch.randint(len(images.train_x), (steps, BATCH)).to(images.train_x.device)
-    losses, accuracies, seconds = [], {}, []
-    for step in trange(1, steps + 1, desc=label, leave=False, disable=label is None):
+    batches = torch.randint(len(images.train_x), (steps, method.batch)).to(images.train_x.device)
+    losses, curve, seconds = [], [], []
+    for step in trange(1, steps + 1, desc=label, leave=False):
         x, y = images.train_x[batches[step - 1]], images.train_y[batches[step - 1]]
         start = time.perf_counter()
         losses.append(train_step(model, optimizer, method, x, y).item())
         seconds.append(time.perf_counter() - start)
         scheduler.step()
         if step % max(steps // 15, 1) == 0 or step == steps:
-            accuracies[step] = accuracy(model, images)
-    return Run(losses, accuracies, statistics.median(seconds))
+            recent = statistics.fmean(losses[-max(20 // stride, 1) :])
+            curve.append(Checkpoint(step * method.batch, recent, accuracy(model, images)))
+    return Run(curve, statistics.median(seconds))
 
 
 def plot(runs: dict[str, Run], path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     for name, run in runs.items():
-        # Dashed and on top, since torch's Adadelta and ours draw the same curve.
+        # Dashed and on top, since torch's curve may lie exactly on ours.
         style = {"linestyle": "--", "zorder": 3} if name.startswith("torch") else {}
-        smooth = [statistics.fmean(run.losses[max(end - 20, 0) : end]) for end in run.accuracies]
-        left.semilogy(list(run.accuracies), smooth, **style)
-        right.plot(list(run.accuracies), list(run.accuracies.values()), label=name, **style)
-    left.set(xlabel="step", ylabel="training loss, mean of 20 steps")
-    right.set(xlabel="step", ylabel="test accuracy, %")
+        images, losses, accuracies = zip(*run.curve, strict=True)
+        left.semilogy(images, losses, **style)
+        right.plot(images, accuracies, label=name, **style)
+    left.set(xlabel="images seen", ylabel="training loss")
+    right.set(xlabel="images seen", ylabel="test accuracy, %")
     right.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
@@ -129,15 +140,13 @@ def main(arguments: list[str] | None = None) -> None:
         except ValueError as error:
             parser.error(str(error))
 
-    print(f"{args.steps} steps of {BATCH} images on {args.device}. A step includes backward.")
+    print(f"{args.steps * BATCH:,} images each, on {args.device}. A step includes backward.")
     print(f"{'optimizer':<24}{'test accuracy':>14}{'time per step':>16}")
     runs = {}
     for name, method in METHODS.items():
         torch.manual_seed(args.seed)
         run = runs[name] = train(network().to(args.device), method, images, args.steps, name)
-        print(
-            f"{name:<24}{run.accuracies[args.steps]:>13.1f}%{run.seconds_per_step * 1e3:>13.2f} ms"
-        )
+        print(f"{name:<24}{run.curve[-1].accuracy:>13.1f}%{run.seconds_per_step * 1e3:>13.2f} ms")
     plot(runs, args.plot)
     print(f"The curves are in {args.plot}")
 

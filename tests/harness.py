@@ -1,6 +1,7 @@
 """One table of optimizers, and a run of any of them beside its reference."""
 
 import copy
+import io
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -83,6 +84,13 @@ def snapshot(optimizer):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def through_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 class Twins:

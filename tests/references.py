@@ -107,3 +107,21 @@ def hutchinson(loss, params, *, n_samples=1, **key):
         for total, sign, product in zip(totals, signs, products, strict=True):
             total += sign * product / n_samples
     return totals
+
+
+def two_loop(grad, steps, changes):
+    """The L-BFGS direction as Nocedal and Wright give it."""
+    q, pairs = (
+        -wide(grad).flatten(),
+        [(wide(s).flatten(), wide(y).flatten()) for s, y in zip(steps, changes, strict=True)],
+    )
+    alphas = []
+    for s, y in reversed(pairs):
+        alphas.append(s @ q / (s @ y))
+        q = q - alphas[-1] * y
+    if pairs:
+        s, y = pairs[-1]
+        q = q * (s @ y) / (y @ y)
+    for (s, y), alpha in zip(pairs, reversed(alphas), strict=True):
+        q = q + (alpha - y @ q / (s @ y)) * s
+    return q.view(grad.shape)

@@ -69,7 +69,7 @@ def test_differentiable_step_gives_torchs_hypergradient(device):
 
 def test_lazy_module_can_be_given_before_it_has_weights(device):
     model = nn.LazyLinear(2, device=device)
-    optimizer = toc.Adadelta(model.parameters())
+    optimizer = toc.Adadelta([*model.parameters(), *nn.LazyLinear(2).parameters()])
     model(torch.ones(1, 3, device=device)).sum().backward()
     optimizer.step()
     assert optimizer.state[model.weight]["square_avg"].shape == (2, 3)

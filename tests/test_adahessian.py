@@ -245,6 +245,7 @@ def scaled_double_backward(optimizer, scaler, loss):
         (scaled_accumulate, True),
         (scaled_accumulate, False),
         (scaled_and_clipped, True),
+        (scaled_and_clipped, False),
         (scaled_double_backward, True),
         (scaled_double_backward, False),
     ],
@@ -263,21 +264,44 @@ def test_grad_scaler_changes_nothing_but_overflowed_steps(device, flow, told):
     torch.testing.assert_close(results[1], results[0], rtol=1e-9, atol=1e-12)
 
 
-def test_unknown_loss_scale_is_an_error(device):
-    model, x, y = regression(device)
-    optimizer = toc.AdaHessian(model.parameters())
-    with pytest.raises(RuntimeError, match="grad_scaler=scaler"):
-        scaled_and_clipped(optimizer, torch.amp.GradScaler(device), lambda: mse_loss(model(x), y))
-    assert not optimizer.state
-
-
-def test_overflow_in_the_perturbed_pass_alone_skips_the_step(device):
+@pytest.mark.parametrize(("flow", "told"), [(scaled_closure, True), (scaled_accumulate, False)])
+def test_overflow_in_the_perturbed_pass_alone_lowers_the_scale(device, flow, told):
     param = nn.Parameter(torch.ones(2, device=device))
-    scaler = torch.amp.GradScaler(device)
-    optimizer = toc.AdaHessian([param], grad_scaler=scaler)
-    scaled_closure(optimizer, scaler, lambda: param.sum() * (1 if param[0] == 1 else float("inf")))
+    scaler = torch.amp.GradScaler(device, init_scale=8)
+    optimizer = toc.AdaHessian([param], grad_scaler=scaler if told else None)
+    flow(optimizer, scaler, lambda: param.sum() * (1 if param[0] == 1 else float("inf")))
+    scaler.update()
     assert param.tolist() == [1, 1]
     assert not optimizer.state
+    assert scaler.get_scale() == 4
+
+
+@pytest.mark.parametrize("source", [by_closure, by_micro_batches])
+def test_perturbation_that_leaves_the_domain_writes_no_nan(device, source):
+    param = nn.Parameter(torch.ones(32, device=device))
+    optimizer = toc.AdaHessian([param], lr=1e-4)
+
+    def loss():
+        return (param.sqrt() - 0.1).square().sum()
+
+    for _ in range(2):
+        source(optimizer, loss, [loss])
+    param.data.fill_(0.008)
+    source(optimizer, loss, [loss])
+    assert param.isfinite().all()
+    assert optimizer.state[param]["exp_hessian_diag_sq"].isfinite().all()
+    with pytest.raises(RuntimeError, match="smaller delta"):
+        source(optimizer, loss, [loss])
+
+
+def test_closure_that_adds_to_plain_gradients_is_refused(device):
+    param = nn.Parameter(torch.ones(2, device=device))
+    optimizer = toc.AdaHessian([param])
+    param.square().sum().backward()
+    optimizer.step(closure_for(optimizer, lambda: param.square().sum()))
+    param.square().sum().backward()
+    with pytest.raises(RuntimeError, match="every micro-batch to accumulate"):
+        optimizer.step(lambda: param.square().sum().backward())
 
 
 @pytest.mark.parametrize("source", SOURCES[:3])

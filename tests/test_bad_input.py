@@ -18,7 +18,7 @@ import torch_optim_cuda as toc
 
 NAN, INF = float("nan"), float("inf")
 SHARED = {
-    "lr": [-1, NAN, INF, "1", None, torch.ones(2), torch.tensor(-1.0), torch.tensor(1)],
+    "lr": [-1, NAN, INF, "1", None, torch.ones(2), torch.tensor(-1.0), torch.tensor(1j)],
     "eps": [-1e-9, NAN],
     "weight_decay": [-1, NAN],
     "maximize": ["yes"],

@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 
 import pytest
@@ -16,18 +15,12 @@ from harness import (
     regression,
     snapshot,
     take_step,
+    through_file,
 )
 from torch import nn
 from torch.nn.functional import mse_loss
 
 import torch_optim_cuda as toc
-
-
-def through_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def continue_both(case, first, second):

@@ -79,6 +79,17 @@ def test_compiled_step_notices_changes(case, device):
 
 
 @every_optimizer
+def test_compiled_step_notices_a_replaced_parameter(case, device):
+    twins = Twins(case, make_params(device))
+    step, _ = compiled_step(twins, "aot_eager")
+    twins.step(run=step)
+    for optimizer, params in ((twins.optimizer, twins.params), (twins.reference, twins.copies)):
+        params[1] = optimizer.param_groups[0]["params"][1] = torch.nn.Parameter(params[1] + 1)
+    twins.step(run=step)
+    twins.check()
+
+
+@every_optimizer
 def test_compiled_bound_method_bumps_versions(case, device):
     twins = Twins(case, make_params(device))
     step = torch.compile(twins.optimizer.step, backend="aot_eager", fullgraph=True)

@@ -37,7 +37,8 @@ def test_matches_reference(case, device, dtype, variant):
 @pytest.mark.kernels
 def test_mixed_dtypes_and_devices_in_one_group(case, device):
     params = [p for where in ("cpu", device) for dtype in DTYPES for p in make_params(where, dtype)]
-    twins = Twins(case, params)
+    twins = Twins(case, params, lr=1)
+    twins.optimizer = case.ours(params, lr=torch.tensor(1, device=device))
     for _ in range(3):
         twins.step()
     twins.check()

@@ -10,6 +10,7 @@ import torch
 from harness import DTYPES, assert_same, closure_for, regression, snapshot
 from references import hutchinson, probe
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.nn.functional import dropout, linear, mse_loss
 
 import torch_optim_cuda as toc
@@ -199,6 +200,65 @@ def test_buffers_advance_once_for_each_step(device, how):
         optimizer.step(names_the_model if how == "compiled in place" else hides_the_model)
         twin(x)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+class GrowingTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("table", torch.ones(1))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), 1.0 + torch.arange(len(x), device=x.device)
+        return self.table * x**2 / 2
+
+
+def test_cache_that_grows_in_the_closure(device):
+    module, param = GrowingTable().to(device), nn.Parameter(torch.ones(3, device=device))
+    (found,) = toc.hessian_diagonal(lambda: module(param).sum().backward(), [param])
+    assert found.tolist() == pytest.approx([1, 2, 3], rel=1e-3)
+    assert (module.length, module.table.tolist()) == (3, [1, 2, 3])
+
+
+def test_functional_call_leaves_a_module_its_own_buffers():
+    hidden, param = [GrowingTable()], nn.Parameter(torch.ones(1))
+    own, lent = hidden[0].table, {"table": torch.full((1,), 5.0)}
+    toc.hessian_diagonal(
+        lambda: torch.func.functional_call(hidden[0], lent, param).backward(), [param]
+    )
+    assert hidden[0].table is own
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_model_compiles_once(device):
+    model, x, y = regression(device)
+    counter = CompileCounter()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    optimizer = toc.AdaHessian(model.parameters())
+    for _ in range(12):
+        optimizer.step(closure_for(model, lambda: mse_loss(compiled(x), y)))
+    assert counter.frame_count == 1
+
+
+def test_hook_that_clips_is_refused_and_one_that_masks_is_not(device):
+    param = nn.Parameter(torch.full((2,), 5.0, dtype=torch.float64, device=device))
+    with param.register_hook(lambda grad: grad * torch.arange(2, device=device)):
+        assert toc.hessian_diagonal(quadratic(param), [param])[0].tolist() == pytest.approx([0, 3])
+    param.register_hook(lambda grad: grad.clamp(-1, 1))
+    with pytest.raises(RuntimeError, match="in a hook, as clipping does"):
+        toc.hessian_diagonal(quadratic(param), [param])
+
+
+def test_clipping_of_assigned_gradients_is_refused(device):
+    param = nn.Parameter(torch.full((2,), 5.0, device=device))
+
+    def closure():
+        (param.grad,) = torch.autograd.grad(param.square().sum(), param)
+        nn.utils.clip_grad_norm_([param], 1.0)
+
+    with pytest.raises(RuntimeError, match="as clipping does"):
+        toc.hessian_diagonal(closure, [param])
 
 
 def test_loose_buffer_advances_once(device):

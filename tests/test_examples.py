@@ -3,10 +3,11 @@ import re
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from examples import data, train
+from examples import burgers, data, train
 
 ROOT = Path(__file__).parent.parent
 
@@ -18,6 +19,21 @@ def test_demo_trains_with_every_optimizer(device, tmp_path, capsys):
     assert len(accuracies) == len(train.METHODS)
     assert min(accuracies) > 88
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_burgers_example_improves_on_adam(device, tmp_path, capsys):
+    plot = tmp_path / "burgers.png"
+    sizes = ["--points", "300", "--adam-steps", "20", "--iterations", "150"]
+    burgers.main([*sizes, "--device", device, "--plot", str(plot)])
+    after_adam, after_lbfgs = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert after_lbfgs < after_adam / 3
+    assert plot.exists()
+
+
+def test_burgers_reference_has_the_published_steepest_slope():
+    """152.00516 at t = 1.6037 / π (Basdevant et al., 1986)."""
+    value = burgers.exact(np.array(1.6037 / np.pi), np.array(1e-7))
+    assert value / 1e-7 == pytest.approx(-152.00516, rel=1e-5)
 
 
 def idx(values):

@@ -41,7 +41,7 @@ def arguments(name, device, *, packed=False):
         **dict.fromkeys(["lr", "rho", "eps", "weight_decay", "beta1", "beta2", "delta"], 0.5),
         **dict.fromkeys(["hessian_power", "max_update", "size", "weight"], 1.0),
         **dict.fromkeys(["lr_tensor", "beta1_tensor", "block"]),
-        **dict.fromkeys(["maximize", "bias_correction"], True),
+        **dict.fromkeys(["maximize", "bias_correction", "skip_non_finite"], True),
         "exp_hessian_diag_sqs": state(),
         "sums": tensors(torch.float32),
         "layout": layout if packed else None,
@@ -115,6 +115,12 @@ def test_overlap_between_arguments_is_refused(device):
         assert_refused("adadelta_", args | {key: [args[key][0], inside]}, rf"{key}\[1\] overlap")
     expanded = [args["params"][0], args["params"][1][:1].expand(5)]
     assert_refused("adadelta_", args | {"params": expanded}, "as after expand")
+
+
+def test_layout_that_the_op_would_overwrite_is_refused():
+    args = arguments("adahessian_", "cpu", packed=True)
+    steps = args["layout"].view(torch.float32)[0, 10:12]
+    assert_refused("adahessian_", args | {"steps": [steps]}, "layout and steps overlap")
 
 
 def test_tensors_without_usable_memory_are_refused(device):

@@ -4,5 +4,6 @@ from . import functional
 from .adadelta import Adadelta
 from .adahessian import AdaHessian
 from .curvature import hessian_diagonal
+from .lbfgs import LBFGS, Result
 
-__all__ = ["AdaHessian", "Adadelta", "functional", "hessian_diagonal"]
+__all__ = ["LBFGS", "AdaHessian", "Adadelta", "Result", "functional", "hessian_diagonal"]

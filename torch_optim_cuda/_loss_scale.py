@@ -1,44 +1,48 @@
 """Removes GradScaler's loss scale from curvature, which the scaler itself knows nothing about."""
 
-from collections.abc import Iterable
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim import Optimizer
 
 
-def unscale_gradients(
-    optimizer: Any, scaler: GradScaler | None, grads: list[Tensor], *, fresh: bool
-) -> float:
-    """Makes sure that `grads` are unscaled, and returns the scale that they had.
+def calling_scaler() -> GradScaler | None:
+    """The scaler whose method is running. It has no public way to tell an optimizer of itself."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "step" and isinstance(
+            found := frame.f_locals.get("self"), GradScaler
+        ):
+            return found
+        frame = frame.f_back
+    return None
 
-    `fresh` says that the gradients were computed inside this very step.
-    """
-    if scaler is not None:
-        if fresh or scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
-            scaler.unscale_(optimizer)
-        return scaler.get_scale()
 
-    # GradScaler.step sets grad_scale and found_inf on an optimizer that asks for them.
-    if optimizer.grad_scale is None or fresh:
-        del optimizer.grad_scale, optimizer.found_inf  # The scaler will not get to it.
-        raise RuntimeError(
-            "AdaHessian: GradScaler does not pass on its loss scale after unscale_() or with a "
-            "closure, and the curvature is still scaled. Create the optimizer with "
-            "grad_scaler=scaler."
-        )
-    scale = float(optimizer.grad_scale)
-    divide(grads, scale)
-    return scale
+def _record(scaler: GradScaler, optimizer: Optimizer) -> dict[str, Any]:
+    return scaler._per_optimizer_states[id(optimizer)]
+
+
+def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
+    return _record(scaler, optimizer)["stage"] is OptState.UNSCALED
 
 
 @torch.no_grad()
-def divide(tensors: list[Tensor], scale: float) -> None:
-    if tensors:
-        torch._foreach_mul_(tensors, 1 / scale)
+def unscale(
+    optimizer: Optimizer, scaler: GradScaler, curvature: list[Tensor], *, fresh: bool
+) -> bool:
+    """Makes sure that gradients and curvature are unscaled, and returns whether all are finite.
 
-
-def all_finite(tensors: Iterable[Tensor]) -> bool:
-    filled = [tensor for tensor in tensors if tensor.numel() > 0]
-    return bool(torch.nn.utils.get_total_norm(filled, float("inf")).isfinite())
+    `fresh` says that the gradients were computed inside this very step.
+    """
+    if fresh or not has_unscaled(scaler, optimizer):
+        scaler.unscale_(optimizer)
+    overflows = _record(scaler, optimizer)["found_inf_per_device"].values()
+    if curvature := [tensor for tensor in curvature if tensor.numel() > 0]:
+        torch._foreach_mul_(curvature, 1 / scaler.get_scale())
+        if not torch.nn.utils.get_total_norm(curvature, float("inf")).isfinite():
+            for flag in overflows:
+                flag.fill_(1)  # Unless the scaler lowers its scale, every later step overflows too.
+    return not any(overflows)

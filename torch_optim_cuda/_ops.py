@@ -54,15 +54,19 @@ adadelta_ = _in_place("adadelta_")
 adahessian_ = _in_place("adahessian_")
 add_curvature_ = _in_place("add_curvature_")
 fill_probe_ = _in_place("fill_probe_")
+lbfgs_advance_ = _in_place("lbfgs_advance_")
+lbfgs_move_ = _in_place("lbfgs_move_")
 perturb_ = _in_place("perturb_")
 restore_ = _in_place("restore_")
 find_overlap = torch.ops.torch_optim_cuda.find_overlap.default
 
 
-def scheduled(value: float | Tensor) -> tuple[float, Tensor | None]:
+def scheduled(value: float | Tensor, params: Sequence[Tensor]) -> tuple[float, Tensor | None]:
     """An op's two arguments for an option that a scheduler changes."""
     if isinstance(value, Tensor):
-        return 0.0, value
+        if value.is_cuda and params:  # A group may span devices.
+            value = value.to(params[0].device)
+        return 0.0, value if value.dtype == torch.float32 else value.double()
     if torch.compiler.is_compiling():
         # Slow to import, and loaded already whenever this line runs.
         from torch.fx.experimental.symbolic_shapes import has_static_value

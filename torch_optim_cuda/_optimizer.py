@@ -1,36 +1,31 @@
-"""What the fused optimizers share: checks, packed state, checkpoints and torch.compile."""
+"""What every optimizer here shares: checks, the step wrapper and the loading of checkpoints."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import wraps
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ._options import Option, check_options
-from ._pack import StateNames
-from ._store import Group, Placed, Store, all_params
-from ._tensors import check_like, check_parameters, first_positions
-from .functional import Packed
+from ._tensors import check_parameters
 
 torch_optimizer = import_module("torch.optim.optimizer")  # torch.optim deletes the attribute.
 
 Closure = Callable[[], Any]
+Group = dict[str, Any]
 PerParam = Sequence[Tensor | None]
+State = MutableMapping[Tensor, Any]
 
 
-class Batch(NamedTuple):
-    """The parameters of one pack that have a gradient: the work of one op call."""
-
-    group: Group
-    positions: list[int]
-    params: list[Tensor]
-    grads: list[Any]
-    state: dict[str, list[Tensor]]
-    packed: Packed
+def all_params(groups: Iterable[Group]) -> list[Tensor]:
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
 
 
 def evaluate(closure: Closure | None) -> Any:
@@ -41,24 +36,20 @@ def evaluate(closure: Closure | None) -> Any:
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its options and state, and gives `_update` a function for one batch."""
-
     _options: ClassVar[Mapping[str, Option]]
-    _state_names: ClassVar[StateNames]
+    _shared_options: ClassVar[Sequence[str]] = ()
+    """Those on which all groups must agree."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         check_options(self._name, self._options, defaults)
+        self._constructing = True  # The parameters are checked in one go, not after each group.
         super().__init__(params, defaults)
+        del self._constructing
         check_parameters(self._name, all_params(self.param_groups))
-        self._store = Store(self._name, self._state_names)
 
     @property
     def _name(self) -> str:
         return type(self).__name__
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._store = Store(self._name, self._state_names)
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -77,7 +68,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return (observed if needed else func)(self, *args, **kwargs)
 
         # A scheduler wraps a step that lacks this mark, and its wrapper breaks fullgraph=True.
-        # All that the wrapper does is set _opt_called, which _refresh does instead.
+        # All that the wrapper does is set _opt_called, which each step does instead.
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         return step
 
@@ -85,7 +76,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             self._check_groups(self.param_groups[:1] + self.param_groups[-1:])
-            if hasattr(self, "_store"):  # The constructor checks all its parameters in one go.
+            if not hasattr(self, "_constructing"):
                 check_parameters(self._name, all_params(self.param_groups))
         except Exception:
             self.param_groups.pop()
@@ -94,95 +85,33 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_groups(self, groups: Sequence[Group], *, wait: bool = True) -> None:
         for group in groups:
             check_options(self._name, self._options, group, wait=wait)
-
-    def _update(self, apply: Callable[[Batch], None], hessians: PerParam | None = None) -> None:
-        """Applies the update to every parameter that has a gradient, or raises and does nothing."""
-        if torch.compiler.is_compiling():
-            views: list[Tensor] = []
-            self._init_group(views)
-            for view in views:
-                view.dim()  # Dynamo guards only what is used, and must notice replaced state.
-        else:
-            self._refresh(hessians)
-        batches = self._batches()
-        for batch in batches[1:]:
-            self._check_batch(batch, hessians)
-        for batch in batches:
-            try:
-                apply(batch)
-            except RuntimeError:
-                self._check_batch(batch, hessians)  # Names the cause in the user's terms.
-                raise
-
-    def _init_group(self, views: list[Tensor]) -> None:
-        """Dynamo runs a method of this name eagerly, and takes over the tensors that it lists."""
-        self._refresh(None)
-        for pack, _, _ in self._store.placed:
-            views += [view for entry in pack.entries for view in entry.values()]
-
-    def _refresh(self, hessians: PerParam | None) -> None:
-        self._opt_called = True
-        if self._store.is_current(self.state, self.param_groups):
-            return
-        params = all_params(self.param_groups)
-        check_parameters(self._name, params)
-        self._check_groups(self.param_groups, wait=False)
-        for position in first_positions(params):
-            if params[position].grad is not None:
-                self._check_inputs(position, params[position], hessians)
-        self._store.refresh(self.state, self.param_groups)
-
-    def _batches(self) -> list[Batch]:
-        batches = [self._batch(placed) for placed in self._store.placed]
-        return [batch for batch in batches if batch.params]
-
-    def _batch(self, placed: Placed) -> Batch:
-        pack, group, positions = placed
-        params = pack.params
-        grads = [param.grad for param in params]
-        rows = []
-        if [grad for grad in grads if grad is None]:
-            rows = [row for row, grad in enumerate(grads) if grad is not None]
-            positions = [positions[row] for row in rows]
-            params = [params[row] for row in rows]
-            grads = [grads[row] for row in rows]
-        packed = Packed(pack.layout, rows)
-        return Batch(self.param_groups[group], positions, params, grads, pack.buffers, packed)
-
-    def _check_batch(self, batch: Batch, hessians: PerParam | None) -> None:
-        if not torch.compiler.is_compiling():  # A test of lr would compile its value in.
-            check_options(self._name, self._options, batch.group, wait=False)
-        for position, param in zip(batch.positions, batch.params, strict=True):
-            self._check_inputs(position, param, hessians)
-
-    def _check_inputs(self, position: int, param: Tensor, hessians: PerParam | None) -> None:
-        check_like(self._name, "gradient", param.grad, param, position)
-        if hessians is not None:
-            check_like(self._name, "hessian", hessians[position], param, position, or_wider=True)
+        for group in groups[1:]:
+            for name in self._shared_options:
+                first, other = groups[0][name], group[name]
+                if first is not other and first != other:
+                    raise ValueError(
+                        f"{self._name}: {name} must be the same in every group, got {first!r} "
+                        f"and {other!r}"
+                    )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of the state. A checkpoint that does not fit changes nothing."""
         # torch would cast float32 state to a 16-bit parameter's dtype, share memory with the
         # source and check no shapes. So it gets only the groups, from between the user's hooks.
         state: defaultdict[Any, Any] = defaultdict(dict)
-        store = Store(self._name, self._state_names)
+        finish: list[Callable[[], None]] = []
 
         def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             groups = self._saved_groups(saved["param_groups"])
             params = dict(zip(all_params(groups), all_params(self.param_groups), strict=True))
             for key, entry in saved["state"].items():
-                if key not in params:
-                    raise ValueError(
-                        f"{self._name}: the checkpoint has state for {key!r}, which none of its "
-                        "groups lists"
-                    )
-                state[params[key]] = self._saved_entry(entry)
-            store.refresh(state, self.param_groups, start=False)
+                state[params.get(key, key)] = dict(entry) if key in params else entry
+            finish.append(self._adopt(state, groups))
             return {"state": {}, "param_groups": groups}
 
         def install_state(_: torch.optim.Optimizer) -> None:
-            self.state, self._store = state, store
-            self._loaded()
+            self.state = state
+            finish.pop()()
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -206,8 +135,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._check_groups(groups)
         return groups
 
-    def _saved_entry(self, entry: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(entry)
+    def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
+        """Checks a checkpoint's state and replaces its tensors with copies.
 
-    def _loaded(self) -> None:
-        """Runs after a checkpoint is in place, before the user's hooks."""
+        It must leave the optimizer alone. What it returns runs once the state is in place.
+        """
+        raise NotImplementedError

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple, SupportsFloat
 
-import torch
 from torch import Tensor
 
 
@@ -16,9 +15,11 @@ class Option(NamedTuple):
 
 def _number(expected: str, in_range: Callable[[float], bool]) -> Option:
     def accepts(value: Any) -> bool:
+        if type(value) is float:
+            return in_range(value)
         if isinstance(value, Tensor):
-            return value.numel() == 1 and in_range(value.item())
-        return isinstance(value, (float, Real)) and in_range(float(value))
+            return value.numel() == 1 and not value.is_complex() and in_range(value.item())
+        return isinstance(value, SupportsFloat) and in_range(float(value))
 
     return Option(expected, accepts)
 
@@ -42,6 +43,10 @@ def either(option: Option, *values: str | None) -> Option:
     )
 
 
+def one_of(*values: object) -> Option:
+    return Option(" or ".join(map(repr, values)), lambda value: value in values)
+
+
 def pair(option: Option) -> Option:
     return Option(
         f"a pair, each {option.expected}",
@@ -51,20 +56,13 @@ def pair(option: Option) -> Option:
     )
 
 
-FLAG = Option("True or False", lambda value: value in (True, False))
+FLAG = one_of(True, False)
 NON_NEGATIVE = _number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
 POSITIVE = _number("a finite number above 0", lambda x: 0 < x < math.inf)
 LIMIT = either(_number("a number above 0", lambda x: x > 0), None)
 FRACTION = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 DECAY = _number("a number of at least 0 and below 1", lambda x: 0 <= x < 1)
 SEED = integer(0, 2**64)
-LEARNING_RATE = Option(
-    f"{NON_NEGATIVE.expected}, or one such number in a float32 or float64 tensor",
-    lambda value: (
-        (not isinstance(value, Tensor) or value.dtype in (torch.float32, torch.float64))
-        and NON_NEGATIVE.accepts(value)
-    ),
-)
 
 
 def check_options(

@@ -2,7 +2,7 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Mapping
 from numbers import Real
 from operator import is_
 from typing import Any, NamedTuple
@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames
 from ._tensors import first_positions, is_capturing
-
-Group = dict[str, Any]
-State = MutableMapping[Tensor, Any]
 
 
 class Placed(NamedTuple):
@@ -22,13 +20,6 @@ class Placed(NamedTuple):
     group: int
     positions: list[int]
     """Of the pack's parameters, among all of the optimizer's."""
-
-
-def all_params(groups: Iterable[Group]) -> list[Tensor]:
-    params: list[Tensor] = []
-    for group in groups:
-        params += group["params"]
-    return params
 
 
 def check_entry(
@@ -65,6 +56,7 @@ class Store:
         self.owner = owner
         self.names = names
         self.placed: list[Placed] = []
+        self._packed: list[Tensor] = []
         self._stateless: list[Tensor] = []
         self._storages: list[int] = []
         self._objects: list[object] = []
@@ -80,7 +72,7 @@ class Store:
         params = all_params(groups)
         numbers = [len(group["params"]) for group in groups]
         numbers += map(torch._C._storage_Use_Count, self._storages)
-        numbers += map(Tensor.data_ptr, params)
+        numbers += map(Tensor.data_ptr, self._packed)
         return [*params, *state, *gc.get_referents(*state.values())], numbers
 
     def is_current(self, state: State, groups: list[Group]) -> bool:
@@ -133,6 +125,7 @@ class Store:
                 state[param].update(entry)
         # The op checks the first call's arguments before it writes. Python must check the others'.
         self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
+        self._packed = [param for pack, _, _ in self.placed for param in pack.params]
         self._stateless = stateless
         self._storages = [s._cdata for pack, _, _ in self.placed for s in pack.storages]
         self._objects, self._numbers = self._observe(state, groups)

@@ -62,24 +62,26 @@ def check_parameters(owner: str, params: Sequence[Tensor]) -> None:
 
 
 def check_like(
-    owner: str, what: str, tensor: object, param: Tensor, position: int, *, or_wider: bool = False
+    owner: str, what: str, tensor: object, like: Tensor, other: str, *, or_wider: bool = False
 ) -> None:
-    """`or_wider` also accepts float32 for a 16-bit parameter."""
+    """`or_wider` also accepts float32 where `like` has 16 bits."""
     if not isinstance(tensor, Tensor):
         problem = f"is {type(tensor).__name__}, but must be a tensor"
     elif tensor.layout != torch.strided:
         problem = "is sparse, but must be dense. Build embeddings with sparse=False"
-    elif tensor.shape != param.shape:
-        problem = f"has shape {list(tensor.shape)}, but the parameter has {list(param.shape)}"
-    elif tensor.dtype != param.dtype and not (
-        or_wider and tensor.dtype == STATE_DTYPE[param.dtype]
-    ):
-        problem = f"has dtype {tensor.dtype}, but the parameter has {param.dtype}"
-    elif tensor.device != param.device:
-        problem = f"is on device {tensor.device}, but the parameter is on {param.device}"
+    elif tensor.shape != like.shape:
+        problem = f"has shape {list(tensor.shape)}, but {other} has {list(like.shape)}"
+    elif tensor.dtype != like.dtype and not (or_wider and tensor.dtype == STATE_DTYPE[like.dtype]):
+        problem = f"has dtype {tensor.dtype}, but {other} has {like.dtype}"
+    elif tensor.device != like.device:
+        problem = f"is on device {tensor.device}, but {other} is on {like.device}"
     else:
         return
-    raise ValueError(f"{owner}: the {what} of parameter {position} {problem}.")
+    raise ValueError(f"{owner}: the {what} {problem}.")
+
+
+def check_gradient(owner: str, param: Tensor, position: int) -> None:
+    check_like(owner, f"gradient of parameter {position}", param.grad, param, "the parameter")
 
 
 def is_capturing() -> bool:

@@ -8,12 +8,13 @@ from torch.optim.adadelta import adadelta as torch_adadelta
 from torch.optim.optimizer import ParamsT
 
 from . import functional
-from ._optimizer import Batch, Closure, FusedOptimizer, evaluate
-from ._options import FLAG, FRACTION, LEARNING_RATE, NON_NEGATIVE, Option, either
+from ._elementwise import Batch, ElementwiseOptimizer
+from ._optimizer import Closure, evaluate
+from ._options import FLAG, FRACTION, NON_NEGATIVE, Option, either
 from ._pack import COMPENSATION, StateNames
 
 
-class Adadelta(FusedOptimizer):
+class Adadelta(ElementwiseOptimizer):
     """A drop-in replacement for `torch.optim.Adadelta` (Zeiler, 2012).
 
         a ← ρ·a + (1 − ρ)·g²
@@ -34,7 +35,7 @@ class Adadelta(FusedOptimizer):
     """
 
     _options: ClassVar[dict[str, Option]] = {
-        "lr": LEARNING_RATE,
+        "lr": NON_NEGATIVE,
         "rho": FRACTION,
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,

@@ -1,19 +1,19 @@
 """AdaHessian, with curvature from finite differences, from autograd or from the caller."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal
 
-import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import ParamsT
 
 from . import _loss_scale, functional
-from ._optimizer import Batch, Closure, FusedOptimizer, PerParam, evaluate
+from ._elementwise import Batch, ElementwiseOptimizer
+from ._optimizer import Closure, Group, PerParam, State, all_params, evaluate
 from ._options import (
     DECAY,
     FLAG,
-    LEARNING_RATE,
     LIMIT,
     NON_NEGATIVE,
     POSITIVE,
@@ -25,14 +25,10 @@ from ._options import (
     pair,
 )
 from ._pack import COMPENSATION, StateNames
-from ._store import Group, all_params
 from .curvature.estimator import PROGRESS, Curvature, Estimator
 
-# One probe perturbs all groups together, so they must agree on these.
-_SHARED_OPTIONS = ("n_samples", "update_each", "seed")
 
-
-class AdaHessian(FusedOptimizer):
+class AdaHessian(ElementwiseOptimizer):
     """Adam with the Hessian's diagonal in place of the squared gradient (Yao et al., 2021).
 
         D = |z·Hz| for a random ±1 vector z, averaged over blocks
@@ -51,8 +47,9 @@ class AdaHessian(FusedOptimizer):
         seed: Of the probes, which leave torch's random stream alone.
         buffers: Tensors, or modules with buffers, that the closure changes inside a compiled
             function or outside any module. They then advance once for each step.
-        grad_scaler: The GradScaler that scales the loss, if any.
+        grad_scaler: The GradScaler that scales the loss. `step(closure)` needs it.
 
+    >>> import torch
     >>> weight = torch.nn.Parameter(torch.ones(3))
     >>> optimizer = AdaHessian([weight], lr=0.5)
     >>> def closure():
@@ -67,8 +64,9 @@ class AdaHessian(FusedOptimizer):
 
     is_second_order = True  # timm's training loop then calls backward(create_graph=True).
 
+    _calling_scaler: GradScaler | None = None
     _options: ClassVar[dict[str, Option]] = {
-        "lr": LEARNING_RATE,
+        "lr": NON_NEGATIVE,
         "betas": pair(DECAY),
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
@@ -82,6 +80,7 @@ class AdaHessian(FusedOptimizer):
         "seed": SEED,
         "maximize": FLAG,
     }
+    _shared_options = ("n_samples", "update_each", "seed")  # One probe perturbs all groups.
     _state_names = StateNames(
         counters=("step", "hessian_step"), moments=("exp_avg", "exp_hessian_diag_sq")
     )
@@ -104,7 +103,7 @@ class AdaHessian(FusedOptimizer):
         seed: int = 0,
         maximize: bool = False,
         buffers: Iterable[Tensor | nn.Module] = (),
-        grad_scaler: torch.amp.GradScaler | None = None,
+        grad_scaler: GradScaler | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -132,8 +131,18 @@ class AdaHessian(FusedOptimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        # A scaler that we were not given must tell us its scale, or the curvature would keep it.
-        return self.grad_scaler is None
+        # GradScaler.step asks this just before it steps. A scaler that we were not given would
+        # otherwise go unnoticed, and its scale would stay in the curvature.
+        self._calling_scaler = _loss_scale.calling_scaler()
+        return False
+
+    def _active_scaler(self) -> GradScaler | None:
+        scaler = self.grad_scaler
+        if self._calling_scaler is not None:
+            if _loss_scale.has_unscaled(self._calling_scaler, self):
+                scaler = self._calling_scaler
+            self._calling_scaler = None
+        return scaler if scaler is not None and scaler.is_enabled() else None
 
     @_disable_dynamo
     def accumulate(self, closure: Closure) -> Any:
@@ -151,14 +160,15 @@ class AdaHessian(FusedOptimizer):
         measures it by finite differences. Without either, it comes from `accumulate`, or from the
         graph that `backward(create_graph=True)` has left.
         """
-        fresh = closure is not None
+        scaler = self._active_scaler()
+        scaled = scaler is not None
         if hessian is not None:
             loss, curvature = evaluate(closure), self._given(hessian)
         elif closure is not None:
-            loss, curvature = self._measure(closure)
+            loss, curvature = self._measure(closure, scaled)
         else:
-            loss, curvature = None, self._estimator.collect(self.param_groups, self._is_scaled())
-        if self._is_scaled() and not self._unscale(curvature, fresh):
+            loss, curvature = None, self._estimator.collect(self.param_groups, scaled)
+        if scaler is not None and not self._unscale(scaler, curvature, closure is not None):
             self._estimator.discard()
             return loss
         self._update(lambda batch: _apply(batch, curvature), curvature.values)
@@ -176,33 +186,15 @@ class AdaHessian(FusedOptimizer):
         return Curvature(values)
 
     @_disable_dynamo
-    def _measure(self, closure: Closure) -> tuple[Any, Curvature]:
+    def _measure(self, closure: Closure, scaled: bool) -> tuple[Any, Curvature]:
         self._check_groups(self.param_groups, wait=False)
-        return self._estimator.measure(closure, self.param_groups, self._is_scaled())
-
-    def _is_scaled(self) -> bool:
-        if self.grad_scaler is None:
-            return hasattr(self, "found_inf")
-        return self.grad_scaler.is_enabled()
+        return self._estimator.measure(closure, self.param_groups, scaled)
 
     @_disable_dynamo
-    def _unscale(self, curvature: Curvature, fresh: bool) -> bool:
+    def _unscale(self, scaler: GradScaler, curvature: Curvature, fresh: bool) -> bool:
         """Removes the loss scale. False if anything overflowed, and the step must be skipped."""
-        params = set(all_params(self.param_groups))
-        grads = [param.grad for param in params if param.grad is not None]
-        scale = _loss_scale.unscale_gradients(self, self.grad_scaler, grads, fresh=fresh)
         values = [value for value in curvature.values or () if value is not None]
-        if curvature.probed:
-            _loss_scale.divide(values, scale)
-        return _loss_scale.all_finite(grads + values)
-
-    def _check_groups(self, groups: Sequence[Group], *, wait: bool = True) -> None:
-        super()._check_groups(groups, wait=wait)
-        for name in _SHARED_OPTIONS:
-            if len(values := {group[name] for group in groups}) > 1:
-                raise ValueError(
-                    f"{self._name}: {name} must be the same in every group, got {sorted(values)}"
-                )
+        return _loss_scale.unscale(self, scaler, values if curvature.probed else [], fresh=fresh)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"grad_scaler": self.grad_scaler, "_estimator": self._estimator}
@@ -218,18 +210,20 @@ class AdaHessian(FusedOptimizer):
             for name in PROGRESS:
                 del self.param_groups[0][name]
 
-    def _saved_groups(self, saved: Sequence[Group]) -> list[Group]:
-        groups = super()._saved_groups(saved)
-        groups[0] = dict.fromkeys(PROGRESS, 0) | groups[0]
-        check_options(self._name, dict.fromkeys(PROGRESS, integer(0, 2**63)), groups[0])
-        return groups
+    def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
+        progress = {name: groups[0].pop(name, 0) for name in PROGRESS}
+        check_options(self._name, dict.fromkeys(PROGRESS, integer(0, 2**63)), progress)
+        for param in all_params(self.param_groups):
+            if "step" in state.get(param, ()):
+                # Other libraries keep one count, because they measure on every step.
+                state[param].setdefault("hessian_step", state[param]["step"])
+        install = super()._adopt(state, groups)
 
-    def _saved_entry(self, entry: Mapping[str, Any]) -> dict[str, Any]:
-        # Other libraries keep one count, because they average the curvature on every step.
-        return ({"hessian_step": entry["step"]} if "step" in entry else {}) | dict(entry)
+        def finish() -> None:
+            install()
+            self._estimator.resume(**progress)
 
-    def _loaded(self) -> None:
-        self._estimator.resume(*(self.param_groups[0].pop(name) for name in PROGRESS))
+        return finish
 
 
 def _apply(batch: Batch, curvature: Curvature) -> None:
@@ -253,6 +247,7 @@ def _apply(batch: Batch, curvature: Curvature) -> None:
         max_update=group["max_update"],
         bias_correction=group["bias_correction"],
         maximize=group["maximize"],
+        skip_non_finite=curvature.probed,
         delta=probe.deltas[batch.positions[0]] if probe else None,
         precisions=[probe.precisions[i] for i in batch.positions] if probe else (),
         compensations=state[COMPENSATION],

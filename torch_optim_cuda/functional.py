@@ -13,11 +13,14 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _ops
+from ._lbfgs_solver import Solver, real_count, vector_dtype
+from ._tensors import STATE_DTYPE, check_like
 
-__all__ = ["Packed", "adadelta", "adahessian"]
+__all__ = ["Packed", "adadelta", "adahessian", "lbfgs_direction"]
 
 
 class Packed(NamedTuple):
@@ -56,7 +59,7 @@ def adadelta(
         compensations,
         state_steps,
         *packed,
-        *_ops.scheduled(lr),
+        *_ops.scheduled(lr, params),
         rho,
         eps,
         weight_decay,
@@ -82,6 +85,7 @@ def adahessian(
     max_update: float | None = 1.0,
     bias_correction: bool = True,
     maximize: bool = False,
+    skip_non_finite: bool = False,
     delta: float | None = None,
     precisions: Sequence[int] = (),
     compensations: Sequence[Tensor] = (),
@@ -90,7 +94,8 @@ def adahessian(
     """One step of `AdaHessian`.
 
     `hessians` estimates the Hessian's diagonal, of either sign. With None, the step uses the
-    curvature measured so far and `hessian_steps` stands still.
+    curvature measured so far and `hessian_steps` stands still. With `skip_non_finite`, an element
+    whose curvature alone is not finite keeps its v and takes no step.
 
     With `delta`, `hessians` holds the gradients at the perturbed parameters instead, and the
     kernel takes the difference. `precisions` then gives the significant bits with which the model
@@ -108,8 +113,8 @@ def adahessian(
         state_steps,
         hessian_steps,
         *packed,
-        *_ops.scheduled(lr),
-        *_ops.scheduled(betas[0]),
+        *_ops.scheduled(lr, params),
+        *_ops.scheduled(betas[0], params),
         betas[1],
         eps,
         weight_decay,
@@ -118,6 +123,39 @@ def adahessian(
         math.inf if max_update is None else max_update,
         bias_correction,
         maximize,
+        skip_non_finite,
         delta,
         precisions,
     )
+
+
+def lbfgs_direction(
+    grad: Tensor, steps: Sequence[Tensor] | Tensor, changes: Sequence[Tensor] | Tensor
+) -> Tensor:
+    """The L-BFGS direction −H·grad, with H₀ = sᵀy / yᵀy from the newest pair.
+
+    `steps` (s) and `changes` (y) have the gradient's shape and come oldest first. A pair without
+    positive curvature is skipped. Nothing is changed in place. Each call builds the pairs' Gram
+    matrices, so its cost grows with the square of their number; `LBFGS` keeps them instead.
+
+    >>> g, s, y = (torch.full((4,), value) for value in (0.5, 0.1, 0.2))
+    >>> lbfgs_direction(g, [s], [y])
+    tensor([-0.2500, -0.2500, -0.2500, -0.2500])
+    """
+    if grad.dtype not in STATE_DTYPE:
+        raise TypeError(f"lbfgs_direction: grad must be floating-point, got dtype {grad.dtype}")
+    if len(steps) != len(changes):
+        raise ValueError(
+            f"lbfgs_direction: there are {len(steps)} steps but {len(changes)} changes"
+        )
+    dtype, length = vector_dtype([grad]), real_count(grad)
+    solver = Solver.create(length, max(len(steps), 1), dtype, dtype, grad.device)
+    for index in range(len(steps)):
+        check_like("lbfgs_direction", f"step of pair {index}", steps[index], grad, "grad")
+        check_like("lbfgs_direction", f"change of pair {index}", changes[index], grad, "grad")
+        solver.add_pair(steps[index], changes[index])
+    solver.add_pair(torch.zeros_like(grad), grad)
+    direction = solver.direction[:length].clone()
+    if grad.is_complex():
+        direction = torch.view_as_complex(direction.view(-1, 2))
+    return direction.view(grad.shape).to(grad.dtype)

@@ -31,6 +31,64 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
       });
 }
 
+namespace cpu {
+
+// One running total for each vector lane, which fixes the order of the sums on any processor.
+template <class Rule>
+struct Lanes {
+  static constexpr int kCount = 16;
+
+  struct Totals {
+    Lanes& lanes;
+    int lane;
+
+    void add(int index, double value) const { lanes.values[index][lane] += value; }
+    void raise(int index, double value) const {
+      lanes.values[index][lane] = at_least(lanes.values[index][lane], value);
+    }
+  };
+
+  double values[Rule::kTotals][kCount] = {};
+};
+
+}  // namespace cpu
+
+template <class Rule>
+void reduce_elements(const Context& context, const typename Rule::Options& options,
+                     const Batch<Rule>& batch, Partials& partials) {
+  using Totals = cpu::Lanes<Rule>::Totals;
+  constexpr int kLanes = cpu::Lanes<Rule>::kCount;
+  const cpu::Shares shares(batch);
+  Vector<std::array<double, Rule::kTotals>> of_share(shares.count());
+  cpu::for_each_share(context, shares.count(), [&](int64_t share) {
+    cpu::Lanes<Rule> lanes;
+    shares.for_each_range(
+        share, [](const Task<Rule>&) { return cpu::kChunk; },
+        [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {
+          const Rule rule(options, task.per_tensor);
+          cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
+            int i = 0;
+            for (; i + kLanes <= count; i += kLanes) {
+#pragma omp simd
+              for (int lane = 0; lane < kLanes; ++lane)
+                rule(arrays[i + lane]..., Totals{lanes, lane});
+            }
+            for (; i < count; ++i) rule(arrays[i]..., Totals{lanes, i % kLanes});
+          });
+        });
+    for (int index = 0; index < Rule::kTotals; ++index) {
+      double& total = of_share[share][index];
+      for (const double value : lanes.values[index]) total = merge_total<Rule>(index, total, value);
+    }
+  });
+  for (int index = 0; index < Rule::kTotals; ++index) {
+    double& total = partials.data[index];
+    if (partials.used == 0) total = 0;
+    for (const auto& totals : of_share) total = merge_total<Rule>(index, total, totals[index]);
+  }
+  partials.used = 1;
+}
+
 template <class Rule>
 void mean_of_each_block(const Context& context, const typename Rule::Options& options,
                         const Batch<Rule>& batch) {

@@ -24,7 +24,7 @@ class Window {
       : options_(options),
         task_(task),
         dims_(dims),
-        data_(static_cast<Value*>(task.data[kOperand])) {
+        data_(static_cast<Value*>(Kind::locate(options, task.data[kOperand]))) {
     if (!Kind::is_plain(task.per_tensor)) return;
     if (data_ == nullptr) {
       mode_ = Mode::kAbsent;

@@ -69,15 +69,17 @@ struct Elementwise<Rule, std::index_sequence<kIndex...>> {
     return ceil_div(task.numel / dims->size * ceil_div(dims->size, kWidth), kThreads);
   }
 
-  static __device__ void run(const Rule::Options& options, const Task<Rule>& task, const Walk* dims,
-                             int64_t tile) {
+  // `totals` is given for a rule that reduces.
+  template <class... Totals>
+  static __device__ __forceinline__ void run(const Rule::Options& options, const Task<Rule>& task,
+                                             const Walk* dims, int64_t tile, Totals&... totals) {
     const int64_t pack = tile * kThreads + threadIdx.x;
     if (task.rank == 0) {
       const int64_t first = pack * kWidth;
       if (first >= task.numel) return;
       const int64_t offsets[] = {(void(kIndex), first)...};
       const int64_t strides[] = {(void(kIndex), 1)...};
-      apply(options, task, offsets, strides, task.numel - first);
+      apply(options, task, offsets, strides, task.numel - first, totals...);
     } else {
       const int64_t packs_per_row = ceil_div(dims->size, kWidth);
       const int64_t row = pack / packs_per_row;
@@ -85,20 +87,24 @@ struct Elementwise<Rule, std::index_sequence<kIndex...>> {
       const int64_t column = (pack - row * packs_per_row) * kWidth;
       int64_t offsets[] = {column * dims->strides[kIndex]...};
       add_offsets(dims + 1, task.rank - 1, row, offsets);
-      apply(options, task, offsets, dims->strides, dims->size - column);
+      apply(options, task, offsets, dims->strides, dims->size - column, totals...);
     }
   }
 
+  template <class... Totals>
   static __device__ __forceinline__ void apply(const Rule::Options& options, const Task<Rule>& task,
                                                const int64_t* offsets, const int64_t* strides,
-                                               int64_t left_in_row) {
+                                               int64_t left_in_row, Totals&... totals) {
     const int count = static_cast<int>(at_most<int64_t>(left_in_row, kWidth));
+    void* const data[] = {Kind<kIndex>::locate(options, task.data[kIndex])...};
     [&](Pack<Kind<kIndex>, kWidth>... packs) {
       const Rule rule(options, task.per_tensor);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) rule(packs.vector.values[i]...);
-      (packs.store(task.data[kIndex], offsets[kIndex], strides[kIndex], count), ...);
-    }({options, task.per_tensor, task.data[kIndex], offsets[kIndex], strides[kIndex], count}...);
+      for (int i = 0; i < kWidth; ++i) {
+        if (sizeof...(Totals) == 0 || i < count) rule(packs.vector.values[i]..., totals...);
+      }
+      (packs.store(data[kIndex], offsets[kIndex], strides[kIndex], count), ...);
+    }({options, task.per_tensor, data[kIndex], offsets[kIndex], strides[kIndex], count}...);
   }
 };
 

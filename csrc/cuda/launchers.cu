@@ -2,6 +2,7 @@
 
 #include "cuda/block_mean.cuh"
 #include "cuda/elementwise.cuh"
+#include "cuda/reduce.cuh"
 
 namespace toc {
 
@@ -9,6 +10,18 @@ template <class Rule>
 void for_each_element(const Context& context, const typename Rule::Options& options,
                       const Batch<Rule>& batch) {
   cuda::launch<cuda::Elementwise<Rule>>(context, options, batch);
+}
+
+template <class Rule>
+void reduce_elements(const Context& context, const typename Rule::Options& options,
+                     const Batch<Rule>& batch, Partials& partials) {
+  const int most_blocks = std::min(cuda::resident_blocks(), Partials::kMost);
+  cuda::for_each_table<cuda::Elementwise<Rule>>(batch, [&](const auto& table) {
+    const int blocks = std::min(static_cast<int>(table.tile_count), most_blocks);
+    cuda::reduce_tiles<<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(
+        options, table, partials);
+    partials.used = std::max(partials.used, blocks);
+  });
 }
 
 template <class Rule>

@@ -65,19 +65,10 @@ inline void check(cudaError_t error) {
   }
 }
 
-template <class Kernel, class Rule, size_t kBytes>
-__global__ void __launch_bounds__(kThreads)
-    run_tiles(const __grid_constant__ typename Rule::Options options,
-              const __grid_constant__ Table<Rule, kBytes> table) {
-  const auto tile = table.find(blockIdx.x);
-  Kernel::run(options, tile.task, tile.dims, tile.index);
-}
-
 // `first_tiles` has one more entry than `tasks`: the total.
-template <class Kernel, size_t kBytes, class Rule>
-void launch_table(const Context& context, const typename Rule::Options& options,
-                  const Batch<Rule>& batch, std::span<const Task<Rule>> tasks,
-                  std::span<const uint32_t> first_tiles) {
+template <size_t kBytes, class Rule>
+Table<Rule, kBytes> make_table(const Batch<Rule>& batch, std::span<const Task<Rule>> tasks,
+                               std::span<const uint32_t> first_tiles) {
   const int32_t first_dim = tasks.front().first_dim;
   const auto dims = std::span(batch.dims)
                         .subspan(first_dim, tasks.back().first_dim + tasks.back().rank - first_dim);
@@ -94,16 +85,12 @@ void launch_table(const Context& context, const typename Rule::Options& options,
   std::ranges::copy(std::as_bytes(dims), reinterpret_cast<std::byte*>(table.bytes + table.dims_at));
   std::memcpy(table.bytes + table.first_tiles_at, first_tiles.data(),
               tasks.size() * sizeof(uint32_t));
-  run_tiles<Kernel, Rule, kBytes>
-      <<<table.tile_count, kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(options,
-                                                                                     table);
-  check(cudaGetLastError());
+  return table;
 }
 
-// Runs Kernel::run on each of a task's Kernel::tiles, in as few launches as the tables allow.
-template <class Kernel, class Rule>
-void launch(const Context& context, const typename Rule::Options& options,
-            const Batch<Rule>& batch) {
+// Cuts each task into Kernel::tiles, and calls `launch(table)` with as few tables as hold them.
+template <class Kernel, class Rule, class Launch>
+void for_each_table(const Batch<Rule>& batch, const Launch& launch) {
   Vector<uint32_t> first_tiles;
   for (std::span rest(batch.tasks); !rest.empty();) {
     first_tiles.assign(1, 0);
@@ -119,12 +106,31 @@ void launch(const Context& context, const typename Rule::Options& options,
     const auto tasks = rest.first(first_tiles.size() - 1);
     if (tasks.empty()) throw std::length_error("torch_optim_cuda: a tensor exceeds the CUDA grid");
     if (bytes <= kSmallTableBytes) {
-      launch_table<Kernel, kSmallTableBytes>(context, options, batch, tasks, first_tiles);
+      launch(make_table<kSmallTableBytes>(batch, tasks, first_tiles));
     } else {
-      launch_table<Kernel, kLargeTableBytes>(context, options, batch, tasks, first_tiles);
+      launch(make_table<kLargeTableBytes>(batch, tasks, first_tiles));
     }
+    check(cudaGetLastError());
     rest = rest.subspan(tasks.size());
   }
+}
+
+template <class Kernel, class Rule, size_t kBytes>
+__global__ void __launch_bounds__(kThreads)
+    run_tiles(const __grid_constant__ typename Rule::Options options,
+              const __grid_constant__ Table<Rule, kBytes> table) {
+  const auto tile = table.find(blockIdx.x);
+  Kernel::run(options, tile.task, tile.dims, tile.index);
+}
+
+// Runs Kernel::run on every tile, each in a block of its own.
+template <class Kernel, class Rule>
+void launch(const Context& context, const typename Rule::Options& options,
+            const Batch<Rule>& batch) {
+  for_each_table<Kernel>(batch, [&](const auto& table) {
+    run_tiles<Kernel><<<table.tile_count, kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(
+        options, table);
+  });
 }
 
 }  // namespace toc::cuda

@@ -6,6 +6,7 @@
 #include "rules/adahessian.h"
 #include "rules/curvature.h"
 #include "rules/increment.h"
+#include "rules/lbfgs/vectors.h"
 #include "rules/probe.h"
 
 #define TOC_INSTANTIATE(launcher, ...)                                             \
@@ -27,6 +28,12 @@
   TOC_INSTANTIATE(launcher, Rule<Half, Half>)         \
   TOC_INSTANTIATE(launcher, Rule<Half, float>)
 
+// L-BFGS keeps its vectors in float64 if any parameter is.
+#define TOC_LBFGS_RULES(T, Real)                                             \
+  TOC_INSTANTIATE(for_each_element, lbfgs::Move<T, Real>)                    \
+  template void reduce_elements(const Context&, const lbfgs::VectorOptions&, \
+                                const Batch<lbfgs::MeasureTrial<T, Real>>&, Partials&);
+
 namespace toc {
 
 TOC_INSTANTIATE(for_each_element, Increment)
@@ -37,5 +44,12 @@ TOC_FOR_EACH_TYPE(for_each_element, Restore)
 TOC_FOR_EACH_TYPE(for_each_element, AddCurvature)
 TOC_FOR_EACH_CURVATURE_TYPE(for_each_element, AdaHessian)
 TOC_FOR_EACH_CURVATURE_TYPE(mean_of_each_block, CurvatureSize)
+TOC_LBFGS_RULES(float, float)
+TOC_LBFGS_RULES(BFloat16, float)
+TOC_LBFGS_RULES(Half, float)
+TOC_LBFGS_RULES(double, double)
+TOC_LBFGS_RULES(float, double)
+TOC_LBFGS_RULES(BFloat16, double)
+TOC_LBFGS_RULES(Half, double)
 
 }  // namespace toc

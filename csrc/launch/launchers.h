@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "launch/batch.h"
+#include "rules/rule.h"
 
 namespace toc {
 
@@ -19,6 +20,19 @@ struct Context {
 template <class Rule>
 void for_each_element(const Context& context, const typename Rule::Options& options,
                       const Batch<Rule>& batch);
+
+// A reduction's totals, as rows that have yet to be merged. The CPU uses the first row only.
+struct Partials {
+  static constexpr int kMost = 1024;
+
+  double* data;
+  int used = 0;
+};
+
+// Applies a rule that reduces, and merges its totals into `partials`.
+template <class Rule>
+void reduce_elements(const Context& context, const typename Rule::Options& options,
+                     const Batch<Rule>& batch, Partials& partials);
 
 // Writes to `per_tensor.means` the mean of the rule's result over every `per_tensor.block`
 // elements. The last block may be shorter. The batch must be in row-major order.

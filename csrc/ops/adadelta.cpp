@@ -12,7 +12,7 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
               double lr_value, const std::optional<Tensor>& lr_tensor, double rho, double eps,
               double weight_decay, bool maximize) {
   Call call("adadelta_", "params", param_list, Use::kWrite);
-  const Override lr(call, "lr", lr_value, lr_tensor);
+  const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
   if (!(rho >= 0 && rho <= 1)) call.name("rho").fail("must be between 0 and 1, got ", rho);
   require_non_negative(call.name("eps"), eps);
   require_non_negative(call.name("weight_decay"), weight_decay);

@@ -135,12 +135,12 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
                 const std::optional<Tensor>& lr_tensor, double beta1_value,
                 const std::optional<Tensor>& beta1_tensor, double beta2, double eps,
                 double weight_decay, double hessian_power, std::optional<int64_t> block,
-                double max_update, bool bias_correction, bool maximize, std::optional<double> delta,
-                const Integers& precisions) {
+                double max_update, bool bias_correction, bool maximize, bool skip_non_finite,
+                std::optional<double> delta, const Integers& precisions) {
   Call call("adahessian_", "params", params, Use::kWrite);
-  const Override lr(call, "lr", lr_value, lr_tensor);
+  const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
   const double beta1 =
-      Override(call, "beta1", beta1_value, beta1_tensor).on_host(call.name("beta1"));
+      Override(call, call.name("beta1"), beta1_value, beta1_tensor).on_host(call.name("beta1"));
   require_beta(call.name("beta1"), beta1);
   require_beta(call.name("beta2"), beta2);
   require_non_negative(call.name("eps"), eps);
@@ -184,7 +184,8 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
         .max_update = static_cast<Real>(max_update),
         .grad_sign = static_cast<Real>(maximize ? -1 : 1),
         .delta = static_cast<Real>(measured ? operands.difference.delta() : 0),
-        .bias_correction = bias_correction};
+        .bias_correction = bias_correction,
+        .skip_non_finite = skip_non_finite};
     Update<T>(scope.context, operands, options, scratch).run(positions);
   });
 }

@@ -34,12 +34,14 @@ void register_adadelta(Library& library);
 void register_adahessian(Library& library);
 void register_curvature(Library& library);
 void register_find_overlap(Library& library);
+void register_lbfgs(Library& library);
 
 inline void register_kernels(Library& library) {
   register_adadelta(library);
   register_adahessian(library);
   register_curvature(library);
   register_find_overlap(library);
+  register_lbfgs(library);
 }
 
 }  // namespace toc

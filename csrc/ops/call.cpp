@@ -132,7 +132,7 @@ void Call::drop_repeats() {
   std::erase_if(positions_, [&](size_t i) {
     const size_t first = first_at.try_emplace(params()[i].data, i).first->second;
     return first != i && std::ranges::all_of(lists_, [&](const List& list) {
-             return same_elements(list.views[first], list.views[i]);
+             return !list.buffer && same_elements(list.views[first], list.views[i]);
            });
   });
 }

@@ -22,12 +22,16 @@ inline void require_positive(const Name& name, double value) {
 // parameters' GPU by the kernel.
 class Override {
  public:
-  Override(const Call& call, const char* argument, double value,
-           const std::optional<Tensor>& tensor)
+  Override(const Call& call, const Name& name, double value, const std::optional<Tensor>& tensor)
       : value_(value) {
-    const Name name = call.name(argument);
     if (tensor) read(call, name, *tensor);
-    require_non_negative(name, value_);
+  }
+
+  static Override non_negative(const Call& call, const char* argument, double value,
+                               const std::optional<Tensor>& tensor) {
+    const Override result(call, call.name(argument), value, tensor);
+    require_non_negative(call.name(argument), result.value_);
+    return result;
   }
 
   template <class Real>

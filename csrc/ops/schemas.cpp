@@ -13,7 +13,8 @@ STABLE_TORCH_LIBRARY(torch_optim_cuda, library) {
       "Tensor(e!)[] steps, Tensor(f!)[] hessian_steps, Tensor? layout, int[] rows, float lr, "
       "Tensor? lr_tensor, float beta1, Tensor? beta1_tensor, float beta2, float eps, "
       "float weight_decay, float hessian_power, int? block, float max_update, "
-      "bool bias_correction, bool maximize, float? delta, int[] precisions) -> ()");
+      "bool bias_correction, bool maximize, bool skip_non_finite, float? delta, int[] precisions) "
+      "-> ()");
   library.def(
       "fill_probe_(Tensor(a!)[] probes, int seed, Tensor draw, int sample, int[] streams, "
       "float size) -> ()");
@@ -25,5 +26,11 @@ STABLE_TORCH_LIBRARY(torch_optim_cuda, library) {
       "add_curvature_(Tensor(a!)[] sums, Tensor[] params, Tensor[] curvatures, Tensor[] grads, "
       "int seed, Tensor draw, int sample, int[] streams, float? delta, int[] precisions, "
       "float weight) -> ()");
+  library.def(
+      "lbfgs_advance_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!) vectors, Tensor(c!) machine, "
+      "Tensor(d!)[] history, Tensor(e!) gram, Tensor(f!) scales, float loss, Tensor? loss_tensor, "
+      "float loss_epsilon, int phase, bool move, float lr, int max_iter, int? max_eval, "
+      "float? tolerance_grad, float? tolerance_change, bool line_search, bool maximize) -> ()");
+  library.def("lbfgs_move_(Tensor(a!)[] params, Tensor vectors, Tensor machine) -> ()");
   library.def("find_overlap(Tensor[] params) -> int[]");
 }

@@ -40,6 +40,7 @@ State::State(Call& call, const std::optional<Tensor>& layout, const Integers& ro
       device_of(*layout).type != aoti_torch_device_type_cpu()) {
     name.fail("must be a contiguous matrix on the CPU");
   }
+  call.add_packed("layout", {}, table);  // The slots borrow its memory, so nothing may write there.
   if (!rows.empty()) call.require_one_each("rows", rows.size());
   slots_.reserve(call.params().size());
   for (size_t i = 0; i < call.params().size(); ++i) {

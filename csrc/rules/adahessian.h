@@ -43,6 +43,7 @@ struct AdaHessianOptions {
   Real grad_sign;
   Real delta;
   bool bias_correction;
+  bool skip_non_finite;
 };
 
 struct AdaHessianTensor {
@@ -87,15 +88,18 @@ struct AdaHessian {
                              Real& exp_hessian_diag_sq, Compensation&... compensation) const {
     const Real weight = load_weight(param, compensation...);
     const Real curvature = perturbation.curvature(param, widen(measured), grad);
+    // A perturbation that has left the loss's domain says nothing, so the element waits.
+    const bool skipped = o.skip_non_finite & !is_finite(curvature) & is_finite(widen(grad));
 
     exp_avg = o.first.blend(exp_avg, o.grad_sign * widen(grad));
-    exp_hessian_diag_sq = o.second.blend(exp_hessian_diag_sq, curvature * curvature);
+    const Real blended = o.second.blend(exp_hessian_diag_sq, curvature * curvature);
+    exp_hessian_diag_sq = skipped ? exp_hessian_diag_sq : blended;
     const Real v_hat = second_correction * exp_hessian_diag_sq;
     const Real scale = o.half_power == Real(0.5) ? std::sqrt(v_hat) : std::pow(v_hat, o.half_power);
     const Real update = first_correction * exp_avg / (scale + o.eps);
 
     const Real limit = o.max_update * at_least(std::abs(weight), Real(1));
-    const Real clamped = at_most(at_least(update, -limit), limit);
+    const Real clamped = skipped ? 0 : at_most(at_least(update, -limit), limit);
     store_weight((1 - lr * o.weight_decay) * weight - lr * clamped, param, compensation...);
   }
 };

@@ -5,6 +5,9 @@
 //   PerTensor     what differs between its tensors
 //   Rule(options, per_tensor)   computes the coefficients, outside the element loop
 //   operator()    the formula, for one element
+//
+// A rule that reduces also has kTotals results: kSums sums, then maxima of at least 0. Its
+// operator() takes a last argument, on which it calls add(index, value) and raise(index, value).
 #pragma once
 
 #include <cstddef>
@@ -36,6 +39,12 @@ struct Operand {
   using Value = T;
   static constexpr bool kRead = kIsRead;
   static constexpr bool kWritten = kIsWritten;
+
+  // Where the operand lies, given where the caller said it does.
+  template <class Options>
+  static TOC_INLINE void* locate(const Options& /*options*/, void* data) {
+    return data;
+  }
 
   // False where element i is not data[i].
   template <class PerTensor>
@@ -109,6 +118,11 @@ struct OperandList {
   template <size_t kIndex>
   using At = std::tuple_element_t<kIndex, std::tuple<Kinds...>>;
 };
+
+template <class Rule>
+TOC_INLINE double merge_total(int index, double a, double b) {
+  return index < Rule::kSums ? a + b : at_least(a, b);
+}
 
 // The operands of a rule that moves a weight: a 16-bit one has its compensation come last.
 template <class T, class... Kinds>

@@ -1,13 +1,15 @@
 """Checks that a closure's two gradients can be subtracted. They synchronise, so they run rarely."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import RemovableHandle
 
 from .._optimizer import Closure, PerParam, evaluate
 from .._tensors import STATE_DTYPE
@@ -44,25 +46,81 @@ def _has_cast(loss: Any) -> bool:
     return False
 
 
+def is_nan(loss: Any) -> bool:
+    return isinstance(loss, (float, Tensor)) and bool(torch.as_tensor(loss).isnan().any())
+
+
+def _first_hook(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    hooks: Any = param._backward_hooks
+    others = dict(hooks)
+    hooks.clear()
+    handle: RemovableHandle = param.register_hook(hook)
+    hooks.update(others)
+    return handle
+
+
+class _Fingerprint(NamedTuple):
+    storage: StorageWeakRef
+    version: int
+    norm: Tensor
+
+    @classmethod
+    def of(cls, grad: Tensor) -> "_Fingerprint":
+        norm = torch.linalg.vector_norm(grad.detach())
+        return cls(StorageWeakRef(grad.untyped_storage()), grad._version, norm)
+
+    def differs_from(self, earlier: "_Fingerprint") -> bool:
+        if self.storage == earlier.storage and self.version != earlier.version:
+            return True
+        # An edit through .data leaves the version alone, so the values are compared too.
+        return not torch.allclose(self.norm, earlier.norm, rtol=0, atol=0, equal_nan=True)
+
+
 class WatchedPass:
     """Runs the closure once, and looks at the gradients as backward delivers them."""
 
-    def __init__(self, probe: Probe, closure: Closure) -> None:
+    def __init__(self, probe: Probe, closure: Closure, *, test_zeroing: bool) -> None:
         self._probe = probe
         self._bits: list[tuple[int, Tensor]] = []
-        self._delivered: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self._delivered: dict[int, _Fingerprint] = {}
+        self._returned: dict[int, _Fingerprint] = {}
+        self._before_hooks: dict[int, Tensor] = {}
+        self._changed_by_hook: int | None = None
         self._outdated = False
+        self.zeroes = True
+        """With `test_zeroing`, whether the closure zeroes the gradients before backward."""
         with ExitStack() as hooks:
             for position in probe.positions:
-                hook = partial(self._on_gradient, position)
-                hooks.enter_context(probe.params[position].register_hook(hook))
+                param = probe.params[position]
+                if param._backward_hooks:
+                    hooks.enter_context(_first_hook(param, partial(self._remember, position)))
+                hooks.enter_context(param.register_hook(partial(self._on_gradient, position)))
+            self._bait = self._lay_bait() if test_zeroing else None
             self.loss = evaluate(closure)
 
+    def _lay_bait(self) -> tuple[Tensor, Tensor]:
+        param = min((self._probe.params[i] for i in self._probe.positions), key=Tensor.numel)
+        param.grad = torch.zeros_like(param)
+        return param, param.grad
+
+    def _remember(self, position: int, grad: Tensor | None) -> None:
+        if grad is not None and grad.layout == torch.strided:
+            self._before_hooks[position] = grad.detach().clone()
+
     def _on_gradient(self, position: int, grad: Tensor | None) -> None:
+        if self._bait is not None:
+            (param, bait), self._bait = self._bait, None
+            if param.grad is bait and bait._version == 0:
+                self.zeroes, param.grad = False, None
         if grad is None or grad.layout != torch.strided:
             return
+        before = self._before_hooks.pop(position, None)
+        # A hook that only masks entries commutes with the subtraction.
+        if before is not None and ((grad != before) & (grad != 0) & before.isfinite()).any():
+            self._changed_by_hook = position
         if grad.dtype == torch.float32 and grad.numel() > 0:
             self._bits.append((position, _bits_in_use(grad)))
+        self._returned[position] = _Fingerprint.of(grad)
         self._outdated = True
         # Queued twice, so as to run after DDP's own callback has averaged the gradients.
         queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -72,23 +130,23 @@ class WatchedPass:
         if self._outdated:
             self._outdated = False
             self._delivered = {
-                position: (grad, grad._version, torch.linalg.vector_norm(grad.detach()))
+                position: _Fingerprint.of(grad)
                 for position in self._probe.positions
                 if (grad := self._probe.params[position].grad) is not None and not grad.is_sparse
             }
 
     def changed_gradient(self) -> int | None:
-        """The position of a gradient that the closure edited after its last backward pass."""
-        for position, (grad, version, norm) in self._delivered.items():
-            current = self._probe.params[position].grad
-            if current is None:
+        """The position of a gradient that was edited after autograd had computed it."""
+        for position, returned in self._returned.items():
+            if (grad := self._probe.params[position].grad) is None:
                 continue
-            # An edit through .data leaves the version alone, so the values are compared too.
-            now = torch.linalg.vector_norm(current.detach())
-            edited = current is grad and grad._version != version
-            if edited or not torch.allclose(now, norm, rtol=0, atol=0, equal_nan=True):
+            now, then = _Fingerprint.of(grad), self._delivered.get(position)
+            # What autograd.grad returned counts only if that very tensor became the gradient.
+            if then is None and now.storage == returned.storage:
+                then = returned
+            if then is not None and now.differs_from(then):
                 return position
-        return None
+        return self._changed_by_hook
 
     def precisions(self) -> list[int]:
         """The significant bits with which the closure sees each parameter.

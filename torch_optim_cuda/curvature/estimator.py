@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch.nn.parameter import is_lazy
 
-from .._optimizer import Closure, PerParam, evaluate
-from .._store import Group, all_params
+from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import is_capturing
 from .exact import exact_curvature
 from .finite_difference import FiniteDifference, Grads, automatic_delta
@@ -82,6 +82,8 @@ class Estimator:
 
     def _probe(self, groups: list[Group]) -> Probe:
         params = all_params(groups)
+        if any(map(is_lazy, params)):
+            raise RuntimeError(f"{self._owner}: run a lazy module once before the first step")
         # Beside the parameters, where the replay of a CUDA graph can advance it.
         self._draw = self._draw.to(params[0].device)
         automatic = automatic_delta(params)
@@ -120,7 +122,7 @@ class Estimator:
         if not self.is_due(groups):
             return evaluate(closure), Curvature(None)
         probe = self._probe(groups)
-        measurement = self._finite_difference.measure(closure, probe)
+        measurement = self._finite_difference.measure(closure, probe, keep_standing=True)
         if probe.n_samples == 1 and not scaled:
             values, unsubtracted = measurement.perturbed, probe
         else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._optimizer import Closure, evaluate
-from .._tensors import check_like, is_capturing
+from .._tensors import check_gradient, is_capturing
 from . import audit
 from .probe import FULL_PRECISION, Probe
 from .replay import Replay, replaying
@@ -51,6 +51,11 @@ def automatic_delta(params: list[Tensor]) -> float:
     return min(max(length / math.sqrt(max(count, 1)), least), most)
 
 
+def _first_gradient(probe: Probe) -> tuple[int, int] | None:
+    grads = (param.grad for param in probe.params if param.grad is not None)
+    return next(((id(grad), grad._version) for grad in grads), None)
+
+
 def _identity(closure: Closure) -> int:
     """What stays the same when a training loop defines its closure anew for each batch."""
     if isinstance(closure, partial):
@@ -74,6 +79,7 @@ class FiniteDifference:
         self._repeatable: set[int] = set()
         self._precisions: list[int] = []
         self._reuses_gradient_memory = False
+        self._left: tuple[int, int] | None = None
 
     def take_gradients(self, params: list[Tensor]) -> Grads:
         """Moves the gradients out of `.grad`, where the next pass would overwrite them."""
@@ -87,32 +93,50 @@ class FiniteDifference:
             )
         return grads
 
-    def measure(self, closure: Closure, probe: Probe) -> Measurement:
-        """Leaves the gradient at θ in `.grad`. If it raises, the gradients are None."""
+    def measure(
+        self, closure: Closure, probe: Probe, *, keep_standing: bool = False
+    ) -> Measurement:
+        """Leaves the gradient at θ in `.grad`. If it raises, the gradients are None.
+
+        With `keep_standing`, gradients that stand in `.grad` are the closure's to zero. If it would
+        add to them instead, that is an error, since they have no curvature.
+        """
         key = _identity(closure)
         count = self._measurements[key] + 1
         audited = count.bit_count() == 1 and not is_capturing()
         self._precisions += [FULL_PRECISION] * (len(probe.params) - len(self._precisions))
         probe.precisions = self._precisions
+        standing = audited and keep_standing and self._has_new_gradients(probe)
         try:
             with replaying(closure, probe.params, self._buffers) as replay:
-                while (result := self._attempt(closure, probe, replay, audited)) is None:
+                while (result := self._attempt(closure, probe, replay, audited, standing)) is None:
                     replay.rewind()
         except BaseException:
             self.take_gradients(probe.params)
             raise
         self._measurements[key] = count
+        self._left = _first_gradient(probe)
         return result
 
+    def _has_new_gradients(self, probe: Probe) -> bool:
+        grads = (param.grad for param in probe.params if param.grad is not None)
+        return _first_gradient(probe) != self._left and any(grad.any() for grad in grads)
+
     def _attempt(
-        self, closure: Closure, probe: Probe, replay: Replay, audited: bool
+        self, closure: Closure, probe: Probe, replay: Replay, audited: bool, standing: bool
     ) -> Measurement | None:
         """None if it has learnt something about the closure that calls for a new start."""
         params = probe.params
         earlier: Grads = [None] * len(params)
         for sample in range(probe.n_samples):
             with probe.perturbed(sample):
-                perturbed_loss, watched = self._run(closure, probe, audited)
+                perturbed_loss, watched = self._run(closure, probe, audited, standing)
+            if watched and standing and not watched.zeroes:
+                raise RuntimeError(
+                    f"{self._owner}: the closure adds to gradients of earlier backward() calls, "
+                    "which have no curvature. Pass every micro-batch to accumulate(closure), or "
+                    "zero the gradients."
+                )
             if watched and sample == 0 and self._learn_precisions(watched):
                 return None
             del watched
@@ -139,20 +163,25 @@ class FiniteDifference:
         for sample in range(probe.n_samples - 1):
             probe.add(earlier, sample, grads=grads)
 
+        if audited and audit.is_nan(perturbed_loss) and not audit.is_nan(loss):
+            raise RuntimeError(
+                f"{self._owner}: the loss is NaN at the perturbed parameters, so the step of "
+                f"{max(probe.deltas):.2g} has left its domain. Pass a smaller delta."
+            )
         measurement = Measurement(probe, loss, grads, perturbed, earlier)
         if audited and _identity(closure) not in self._repeatable:
             return self._require_repeatable(closure, replay, measurement, perturbed_loss)
         return measurement
 
     def _run(
-        self, closure: Closure, probe: Probe, audited: bool
+        self, closure: Closure, probe: Probe, audited: bool, standing: bool = False
     ) -> tuple[Any, audit.WatchedPass | None]:
         for param in probe.params:
             param.grad = None
         if not audited:
             return evaluate(closure), None
 
-        watched = audit.WatchedPass(probe, closure)
+        watched = audit.WatchedPass(probe, closure, test_zeroing=standing)
         with_grad = [(i, param) for i, param in enumerate(probe.params) if param.grad is not None]
         if not with_grad:
             raise RuntimeError(
@@ -160,7 +189,7 @@ class FiniteDifference:
                 "that depends on the parameters."
             )
         for position, param in with_grad:
-            check_like(self._owner, "gradient", param.grad, param, position)
+            check_gradient(self._owner, param, position)
             if not param.requires_grad:
                 raise RuntimeError(
                     f"{self._owner}: the closure gave parameter {position} a gradient, but only "
@@ -169,8 +198,8 @@ class FiniteDifference:
         if (changed := watched.changed_gradient()) is not None:
             raise RuntimeError(
                 f"{self._owner}: the closure changed the gradient of parameter {changed} after "
-                "backward(), as clipping does, and that would falsify the curvature. Call "
-                "accumulate(closure), then clip, then step()."
+                "backward() or in a hook, as clipping does, and that would falsify the curvature. "
+                "Call accumulate(closure), then clip, then step()."
             )
         return watched.loss, watched
 

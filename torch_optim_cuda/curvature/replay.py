@@ -1,11 +1,10 @@
 """Lets a closure run several times from the same random state and the same module buffers."""
 
-import random
-import sys
+import inspect
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,15 +14,35 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._optimizer import Closure
+from .._random_state import RandomState
 
 # torch warns that a global hook also fires for a compiled module's wrapper, which is what we want.
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 _running = threading.local()
+_HOOK_KEY = -1
+_hook_lock = threading.Lock()
+_hook_users: list[None] = []
 
 
 def _notice_module(module: nn.Module, _: Any) -> None:
     if not torch.compiler.is_compiling() and (replay := getattr(_running, "replay", None)):
         replay.watch(module)
+
+
+@contextmanager
+def _noticing_modules() -> Iterator[None]:
+    """torch's own registration takes a new key each time, which would recompile every model."""
+    hooks: Any = nn.modules.module._global_forward_pre_hooks
+    with _hook_lock:
+        _hook_users.append(None)
+        hooks[_HOOK_KEY] = _notice_module
+    try:
+        yield
+    finally:
+        with _hook_lock:
+            _hook_users.pop()
+            if not _hook_users:
+                del hooks[_HOOK_KEY]
 
 
 def _named_modules(closure: Closure) -> list[nn.Module]:
@@ -38,23 +57,18 @@ def _named_modules(closure: Closure) -> list[nn.Module]:
                 found.append(cell.cell_contents)
             except ValueError:  # A variable that the closure has yet to assign.
                 continue
+        for owner in tuple(found):  # As in self.model or trainer.model.
+            attributes = getattr(owner, "__dict__", None)
+            if type(attributes) is dict:
+                found += map(attributes.get, code.co_names)
     return [value for value in found if isinstance(value, nn.Module)]
 
 
-def _save_random_state(params: list[Tensor]) -> list[Callable[[], object]]:
-    restorers: list[Callable[[], object]] = [
-        partial(torch.set_rng_state, torch.get_rng_state()),
-        partial(random.setstate, random.getstate()),
-    ]
-    if numpy_random := sys.modules.get("numpy.random"):
-        restorers.append(partial(numpy_random.set_state, numpy_random.get_state(legacy=False)))
-    if torch.cuda.is_initialized():
-        for index in {param.get_device() for param in params} - {-1} | {
-            torch.cuda.current_device()
-        }:
-            generator = torch.cuda.default_generators[index]
-            restorers.append(partial(generator.set_state, generator.get_state()))
-    return restorers
+def _inside_functional_call() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_functional_call":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _can_change(buffer: Tensor) -> bool:
@@ -67,7 +81,7 @@ class Replay:
     """Remembers the world as it was before the closure changed it."""
 
     def __init__(self, params: list[Tensor]) -> None:
-        self._random_state = _save_random_state(params)
+        self._random_state = RandomState(params)
         self._seen = set(map(id, params))
         self._bindings: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._copies: list[tuple[list[Tensor], list[Tensor]]] = []
@@ -76,22 +90,36 @@ class Replay:
     def watch(self, item: Tensor | nn.Module) -> None:
         if id(item) in self._seen:
             return
-        buffers: list[Tensor | None] = [item] if isinstance(item, Tensor) else []
-        waiting: list[nn.Module | None] = [] if isinstance(item, Tensor) else [item]
+        buffers: list[Tensor | None] = []
+        waiting: list[nn.Module | None] = []
+        if isinstance(item, nn.Module):
+            waiting.append(item)
+        elif item.requires_grad:
+            self._keep_gradient(item)
+        else:
+            buffers.append(item)
+        # functional_call lends a module other tensors, which must not be bound to it again later.
+        rebind = not _inside_functional_call()
         while waiting:
             module = waiting.pop()
             if module is None or not self._is_new(module):
                 continue
             waiting += module._modules.values()
-            if module._buffers:
-                self._bindings.append((module._buffers, dict(module._buffers.items())))
-                buffers += module._buffers.values()
+            buffers += module._buffers.values()
+            if rebind:
+                # Plain attributes too: one may say how far a buffer has been filled.
+                for names in (vars(module), module._buffers):
+                    self._bindings.append((names, dict(names.items())))
             for param in module._parameters.values():
-                # Another optimizer's parameter must not collect the gradient of an extra pass.
-                if param is not None and self._is_new(param) and param.requires_grad:
-                    self._other_grads.append((param, param.grad))
-                    param.grad = None if param.grad is None else param.grad.detach().clone()
+                if param is not None and param.requires_grad:
+                    self._keep_gradient(param)
         self._copy([b for b in buffers if b is not None and self._is_new(b) and _can_change(b)])
+
+    def _keep_gradient(self, param: Tensor) -> None:
+        """Another optimizer's parameter must not collect the gradient of an extra pass."""
+        if self._is_new(param) and param.is_leaf:
+            self._other_grads.append((param, param.grad))
+            param.grad = None if param.grad is None else param.grad.detach().clone()
 
     def _is_new(self, item: object) -> bool:
         new = id(item) not in self._seen
@@ -109,11 +137,12 @@ class Replay:
             self._copies.append((originals, copies))
 
     def rewind(self) -> None:
-        for restore in self._random_state:
-            restore()
-        for buffers, bound in self._bindings:
-            for name, buffer in bound.items():
-                buffers[name] = buffer
+        self._random_state.restore()
+        for names, bound in self._bindings:
+            for name in [name for name in names.keys() if name not in bound]:  # noqa: SIM118
+                del names[name]
+            for name, value in bound.items():
+                names[name] = value
         for originals, copies in self._copies:
             torch._foreach_copy_(originals, copies)
         for param, grad in self._other_grads:
@@ -134,7 +163,7 @@ def replaying(
         replay.watch(item)
     outer, _running.replay = getattr(_running, "replay", None), replay
     try:
-        with nn.modules.module.register_module_forward_pre_hook(_notice_module):
+        with _noticing_modules():
             yield replay
     except BaseException:
         replay.rewind()

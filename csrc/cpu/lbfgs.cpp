@@ -1,0 +1,176 @@
+#include "launch/lbfgs.h"
+
+#include <algorithm>
+
+#include "cpu/threads.h"
+
+namespace toc::lbfgs {
+namespace {
+
+// Columns at a time: their gradient and y, or their part of the direction, stay in the L1 cache.
+constexpr int kColumns = 1024;
+// The columns are cut into at most so many shares, whatever the number of threads.
+constexpr int64_t kMostShares = 256;
+
+struct OneThread {
+  template <class Function>
+  void once(const Function& function) const {
+    function();
+  }
+
+  template <class Function>
+  void each(int count, const Function& function) const {
+    for (int i = 0; i < count; ++i) function(i);
+  }
+
+  template <class RangeOf, class TermOf, class Done>
+  void sum_rows(int count, const RangeOf& range_of, const TermOf& term, const Done& done) const {
+    for (int i = 0; i < count; ++i) {
+      const Range range = range_of(i);
+      double sum = 0;
+      for (int j = range.begin; j < range.end; ++j) sum += term(i, j);
+      done(i, sum);
+    }
+  }
+};
+
+template <class Real, class Stored>
+class Passes {
+ public:
+  Passes(const Context& context, const Problem<Real>& problem)
+      : context_(context),
+        problem_(problem),
+        machine_(*problem.machine),
+        latest_(index_of(machine_.latest, 1)),
+        share_(ceil_div(ceil_div(problem.length, kMostShares), kColumns) * kColumns),
+        shares_(ceil_div(problem.length, share_)) {}
+
+  void multiply() const {
+    const int count = pair_count();
+    const int64_t size = int64_t{count} * kProductCount;
+    std::fill_n(problem_.scratch, shares_ * size, 0.0);
+    for_each_block([&](int64_t share, int64_t first, int width) {
+      multiply_block(first, width, problem_.scratch + share * size);
+    });
+    double* totals = *problem_.gram.products;
+    std::fill_n(totals, size, 0.0);
+    for (int64_t share = 0; share < shares_; ++share) {
+      for (int64_t i = 0; i < size; ++i) totals[i] += problem_.scratch[share * size + i];
+    }
+  }
+
+  void combine() const {
+    for_each_block(
+        [&](int64_t /*share*/, int64_t first, int width) { combine_block(first, width); });
+  }
+
+ private:
+  [[nodiscard]] int pair_count() const { return machine_.pair_count(problem_.gram.capacity); }
+
+  [[nodiscard]] Stored* pair(int age) const {
+    return problem_.history.template pair<Stored>(machine_.slot(age, problem_.gram.capacity),
+                                                  problem_.length);
+  }
+
+  template <class Function>
+  void for_each_block(const Function& function) const {
+    const auto run_share = [&](int64_t share) {
+      const int64_t end = std::min((share + 1) * share_, problem_.length);
+      for (int64_t first = share * share_; first < end; first += kColumns) {
+        function(share, first, static_cast<int>(std::min<int64_t>(kColumns, end - first)));
+      }
+    };
+    cpu::for_each_share(context_, shares_, run_share);
+  }
+
+  void store_pair(int64_t first, int width) const {
+    for (const VectorIndex index : {kPoint, kGradient}) {
+      const Real* latest = problem_.vector(latest_, index) + first;
+      const Real* previous = problem_.vector(1 - latest_, index) + first;
+      const double inverse_scale = 1 / (index == kPoint ? machine_.s_scale : machine_.y_scale);
+      Stored* out = pair(pair_count() - 1) + index * problem_.length + first;
+#pragma omp simd
+      for (int i = 0; i < width; ++i)
+        out[i] = to_history<Stored>(latest[i], previous[i], inverse_scale);
+    }
+  }
+
+  void multiply_block(int64_t first, int width, double* products) const {
+    const int count = pair_count();
+    if (count == 0) return;
+    if (machine_.new_pair != 0) store_pair(first, width);
+    alignas(64) double g[kColumns];
+    alignas(64) double y_new[kColumns];
+    const Real* gradient = problem_.vector(latest_, kGradient) + first;
+    const Stored* newest = pair(count - 1) + problem_.length + first;
+#pragma omp simd
+    for (int i = 0; i < width; ++i) {
+      g[i] = gradient[i];
+      y_new[i] = widen(newest[i]);
+    }
+    for (int age = 0; age < count; ++age, products += kProductCount) {
+      const Stored* s = pair(age) + first;
+      const Stored* y = s + problem_.length;
+      double sg = 0;
+      double yg = 0;
+      double sy = 0;
+      double yy = 0;
+#pragma omp simd reduction(+ : sg, yg, sy, yy)
+      for (int i = 0; i < width; ++i) {
+        sg += widen(s[i]) * g[i];
+        yg += widen(y[i]) * g[i];
+        sy += widen(s[i]) * y_new[i];
+        yy += widen(y[i]) * y_new[i];
+      }
+      products[kSg] += sg;
+      products[kYg] += yg;
+      products[kSyNew] += sy;
+      products[kYyNew] += yy;
+    }
+  }
+
+  void combine_block(int64_t first, int width) const {
+    alignas(64) double sum[kColumns];
+    const Real* gradient = problem_.vector(latest_, kGradient) + first;
+    const double gamma = machine_.gamma;
+#pragma omp simd
+    for (int i = 0; i < width; ++i) sum[i] = -gamma * gradient[i];
+    for (int age = 0; age < pair_count(); ++age) {
+      const Stored* s = pair(age) + first;
+      const Stored* y = s + problem_.length;
+      const Term term = problem_.gram.terms[age];
+#pragma omp simd
+      for (int i = 0; i < width; ++i) sum[i] += term.s * widen(s[i]) + term.y * widen(y[i]);
+    }
+    Real* direction = problem_.vector(0, kDirection) + first;
+#pragma omp simd
+    for (int i = 0; i < width; ++i) direction[i] = static_cast<Real>(sum[i]);
+  }
+
+  const Context& context_;
+  const Problem<Real>& problem_;
+  const Machine& machine_;
+  int latest_;
+  int64_t share_;
+  int64_t shares_;
+};
+
+}  // namespace
+
+int64_t scratch_doubles(int capacity) {
+  return kMostShares * capacity * kProductCount;
+}
+
+template <class Real, class Stored>
+void advance(const Context& context, const Problem<Real>& problem) {
+  Machine& machine = *problem.machine;
+  machine.evaluate(problem.settings, problem.loss_sign * problem.loss.get(), problem.measures.data);
+  const Passes<Real, Stored> passes(context, problem);
+  if (machine.new_pair != 0 || machine.new_direction != 0) passes.multiply();
+  Recursion(OneThread{}, problem.settings, machine, problem.gram).run();
+  if (machine.new_direction != 0) passes.combine();
+}
+
+TOC_INSTANTIATE_LBFGS()
+
+}  // namespace toc::lbfgs

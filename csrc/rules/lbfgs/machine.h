@@ -1,0 +1,368 @@
+// L-BFGS as a state machine that advances once for each evaluation of the loss.
+//
+// It holds every scalar of one problem and touches no vector. `evaluate` decides what a trial point
+// means and leaves a plan. The launchers carry that out: update the history, compute a direction
+// (which calls `aim`), and move the parameters to origin + step·direction.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "rules/lbfgs/line_search.h"
+#include "rules/lbfgs/measures.h"
+#include "rules/numeric.h"
+
+namespace toc::lbfgs {
+
+// torch_optim_cuda/lbfgs/result.py names these, in this order.
+enum Status : uint8_t {
+  kRunning,
+  kSmallGradient,
+  kSmallStep,
+  kSmallChange,
+  kPrecisionLimit,
+  kIterationLimit,
+  kEvaluationLimit,
+  kSearchFailed,
+  kNonFiniteStart,
+};
+
+enum class Phase : uint8_t {
+  kTrial,  // The parameters are where the machine put them.
+  kEntry,  // The first evaluation of a step: the parameters and the batch may be new.
+  kPair,   // Not an evaluation: the "parameters" and "gradient" are a pair for the history.
+};
+
+struct Settings {
+  Phase phase;
+  bool line_search;
+  int capacity;  // Of the history, in pairs.
+  double lr;
+  double max_iter;
+  double max_eval;
+  double tolerance_grad;    // Negative for the scale-free default.
+  double tolerance_change;  // Likewise.
+  double epsilon;           // Of the arithmetic on the parameters.
+  double loss_epsilon;
+
+  [[nodiscard]] TOC_INLINE bool follows_torch() const {
+    return !line_search && tolerance_change >= 0;
+  }
+};
+
+// A stored number as an index from 0 to `most`, whatever the memory held.
+TOC_INLINE int index_of(double value, int most) {
+  return value > 0 ? static_cast<int>(at_most<double>(value, most)) : 0;
+}
+
+// Every field is a double, so that the machine is a float64 tensor to Python and to a checkpoint.
+// The order is part of the checkpoint format: add fields at the end.
+struct Machine {
+  static constexpr int kStoredDoubles = 64;
+  // Iterations in a row that may bring neither a lower loss nor a smaller gradient.
+  static constexpr int kPatience = 50;
+  static constexpr int kPatienceWhenStill = 5;  // While the steps are down to rounding.
+
+  // The report on the present step. torch_optim_cuda/_lbfgs_solver.py reads these by position.
+  double status;
+  double loss;
+  double grad_norm;
+  double iterations;
+  double evaluations;
+  double searches;  // Iterations begun, which is what torch's n_iter counts.
+
+  double pairs;
+  double oldest;  // The history is a ring, and this is the slot of its oldest pair.
+  // There are two sets of vectors, which swap roles when a point is accepted.
+  double accepted;
+  double origin;
+  double step;
+  double
+      pending;  // Whether the last move has yet to become a pair: 1, or 2 if it was not evaluated.
+  double has_moved;
+
+  // The plan.
+  double latest;  // The set whose gradient the history is multiplied with.
+  double new_pair;
+  double new_direction;
+  double s_scale;  // The new pair's vectors are stored divided by these powers of two.
+  double y_scale;
+  double y_weight;  // A further factor, with which y enters the history.
+
+  double gamma;  // The initial inverse Hessian, H₀ = γI.
+  double grad_squares;
+  double grad_sum;
+  double retry_step;  // Where a search that ran out of evaluations would have gone next.
+  double noise;       // Of the loss, relative to its size.
+  double lowest_loss;
+  double lowest_grad;
+  double idle;
+  double largest_param;
+  double relative_step;  // Of the last iteration, or infinite at the entry of a step.
+  double fine_step;      // Likewise.
+  double decrease;       // That the gradient predicted for the last iteration.
+  double sensitivity;
+  LineSearch search;
+
+  TOC_INLINE void evaluate(const Settings& settings, double value, const double* measures) {
+    new_pair = new_direction = 0;
+    if (settings.phase == Phase::kPair) return import_pair(settings, measures);
+    const bool finite =
+        is_finite(value) && is_finite(measures[kGg] + measures[kSs] + measures[kYy]);
+    if (settings.phase == Phase::kEntry) return enter(settings, value, measures, finite);
+    if (!is(status, kRunning)) return;  // A graph may replay a few times more than needed.
+    evaluations += 1;
+    if (settings.line_search) {
+      search_line(settings, finite ? value : NAN, measures);
+    } else if (finite) {
+      accept(settings, value, measures);
+    } else {
+      back_off(settings);
+    }
+  }
+
+  // Takes the slope g·d of the new direction, and sets the first step along it.
+  TOC_INLINE void aim(const Settings& settings, double slope) {
+    if (settings.phase == Phase::kPair) return;
+    // torch shortens its very first step, where this machine shortens the direction.
+    const double torch_slope = pairs == 0 ? -grad_squares : slope;
+    if (settings.tolerance_change >= 0 && torch_slope > -settings.tolerance_change) {
+      return stop(kSmallChange);
+    }
+    if (settings.tolerance_grad < 0 && settings.tolerance_change < 0 &&
+        has_converged(settings, slope)) {
+      return stop(kSmallStep);
+    }
+    step = retry_step > 0 ? retry_step : settings.lr;
+    retry_step = 0;
+    search.begin(step);
+    if (evaluations < settings.max_eval) return;
+    if (settings.line_search) return stop(kEvaluationLimit);
+    status = kEvaluationLimit;  // With max_eval=1, a fixed step is taken unseen, as torch takes it.
+    iterations = has_moved = 1;
+    pending = 2;
+  }
+
+  TOC_INLINE void drop_history(const Settings& settings) {
+    pairs = oldest = 0;
+    if (settings.line_search) {
+      gamma = 1 / std::sqrt(grad_squares);
+    } else {
+      gamma = has_moved != 0 ? 1 : at_most(1 / grad_sum, 1.0);
+    }
+  }
+
+  // Below this size, a parameter's accuracy counts in absolute terms.
+  [[nodiscard]] TOC_INLINE double typical_size() const {
+    return largest_param > 1e-30 ? at_most(largest_param, 1.0) : 1;
+  }
+
+  [[nodiscard]] TOC_INLINE int pair_count(int capacity) const { return index_of(pairs, capacity); }
+
+  [[nodiscard]] TOC_INLINE int slot(int age, int capacity) const {
+    const int unwrapped = index_of(oldest, capacity - 1) + age;
+    return unwrapped < capacity ? unwrapped : unwrapped - capacity;
+  }
+
+ private:
+  static TOC_INLINE bool is(double stored, Status status) {
+    return stored == static_cast<double>(status);
+  }
+
+  TOC_INLINE void enter(const Settings& settings, double value, const double* measures,
+                        bool finite) {
+    const double ended = status;
+    status = kRunning;
+    evaluations = 1;
+    iterations = searches = idle = 0;
+    relative_step = fine_step = INFINITY;
+    if (!finite && pending == 2) {
+      pending = 0;
+      searches = 1;
+      return back_off(settings);
+    }
+    if (!finite) {
+      status = kNonFiniteStart;
+      return;
+    }
+    const bool unchanged = value == loss && measures[kSs] == 0 && measures[kYy] == 0;
+    if (unchanged && (is(ended, kPrecisionLimit) || is(ended, kSearchFailed))) {
+      status = ended;
+      searches = 1;
+      return;
+    }
+    if (!unchanged) retry_step = at_most(retry_step, settings.lr);
+    lowest_loss = lowest_grad = INFINITY;
+    record(value, measures);
+    commit(settings, measures, pending != 0);
+    if (grad_norm <= at_least(settings.tolerance_grad, 0.0)) return stop(kSmallGradient);
+    if (settings.max_iter < 1 || settings.lr == 0) return stop(kIterationLimit);
+    begin_iteration(settings);
+  }
+
+  // The default test, which no scaling of the loss can change. The next step must be short, but so
+  // are the first steps along a narrow valley. So the loss must also be insensitive to the
+  // parameters, or else be about to vanish, as that of an exact fit does.
+  [[nodiscard]] TOC_INLINE bool has_converged(const Settings& settings, double slope) const {
+    const double shrink = at_least(std::sqrt(-slope / decrease), 0.01);
+    const bool insensitive =
+        sensitivity <= at_least(1e-4 * std::abs(loss), 1e4 * rounding(settings));
+    const bool vanishing = -slope >= loss && -slope <= 4 * loss;
+    return pairs > 0 && ((insensitive && shrink * relative_step <= 1e-6) ||
+                         (vanishing && shrink * fine_step <= 1e-7));
+  }
+
+  TOC_INLINE void back_off(const Settings& settings) {
+    search.trials += 1;
+    if (search.trials >= LineSearch::kMostTrials) return stop(kSearchFailed);
+    try_step(settings, step / 4);
+  }
+
+  TOC_INLINE void search_line(const Settings& settings, double value, const double* measures) {
+    const Trial trial{.point = {step, change_of_loss(settings, value, measures),
+                                std::isnan(value) ? NAN : measures[kSlope]},
+                      .start_slope = measures[kStartSlope],
+                      .predicted = measures[kPredicted],
+                      .moved = measures[kStepMax] != 0};
+    const Verdict verdict = search.judge(trial, settings.max_eval - evaluations);
+    if (verdict == Verdict::kAccept) return accept(settings, value, measures);
+    if (verdict == Verdict::kContinue) return try_step(settings, search.next);
+    if (pairs == 0) return stop(search.surrounds_minimum() ? kPrecisionLimit : kSearchFailed);
+    const double last_gamma = gamma;
+    drop_history(settings);
+    gamma = at_most(gamma, last_gamma);
+    new_direction = 1;
+  }
+
+  [[nodiscard]] TOC_INLINE double rounding(const Settings& settings) const {
+    return at_least(noise, 4 * settings.loss_epsilon) * std::abs(loss);
+  }
+
+  // Where the loss's own difference is lost in rounding, the trapezoid rule on the two gradients
+  // stands in. Sufficient decrease then becomes Hager and Zhang's approximate Wolfe test.
+  TOC_INLINE double change_of_loss(const Settings& settings, double value, const double* measures) {
+    const double change = value - loss;
+    const double first = measures[kPredicted];
+    const double last = first + measures[kSy];
+    const double trapezoid = (first + last) / 2;
+    // A change far beyond what either slope allows shows how noisy the loss is.
+    const double excess = std::abs(change - trapezoid);
+    const double most = at_most(10 * std::sqrt(settings.loss_epsilon), 0.05) * std::abs(loss);
+    if (excess > 2 * at_least(std::abs(first), std::abs(last)) && excess <= most) {
+      noise = at_least(noise, 4 * excess / std::abs(loss));
+    }
+    // The rise counts from the lowest loss, so that tolerated rises cannot add up.
+    const double slack = rounding(settings);
+    return std::abs(change) <= slack && value <= lowest_loss + 2 * slack ? trapezoid : change;
+  }
+
+  TOC_INLINE void try_step(const Settings& settings, double next) {
+    step = next;
+    if (evaluations < settings.max_eval) return;
+    retry_step = next;
+    stop(kEvaluationLimit);
+  }
+
+  TOC_INLINE void accept(const Settings& settings, double value, const double* measures) {
+    const double change = value - loss;
+    iterations += 1;
+    has_moved = 1;
+    noise *= 0.9;
+    relative_step = measures[kRelativeStep];
+    fine_step = measures[kFineStep];
+    decrease = -measures[kPredicted];
+    record(value, measures);
+    const Status ending = ending_after(settings, std::abs(change), measures);
+    if (ending != kRunning && !settings.line_search) {
+      // As in torch, the pair is formed with the gradient that the next step starts from.
+      pending = 1;
+      origin = 1 - accepted;
+      return stop(ending);
+    }
+    commit(settings, measures, true);
+    if (settings.line_search) weigh_pair(settings, change, measures);
+    if (ending != kRunning) return stop(ending);
+    begin_iteration(settings);
+  }
+
+  TOC_INLINE void record(double value, const double* measures) {
+    loss = value;
+    grad_norm = measures[kGradMax];
+    idle = loss < lowest_loss || grad_norm < lowest_grad ? 0 : idle + 1;
+    lowest_loss = at_most(lowest_loss, loss);
+    lowest_grad = at_most(lowest_grad, grad_norm);
+    largest_param = at_least(largest_param, measures[kParamMax]);
+    sensitivity = measures[kSensitivity];
+  }
+
+  TOC_INLINE Status ending_after(const Settings& settings, double change, const double* measures) {
+    if (grad_norm <= at_least(settings.tolerance_grad, 0.0)) return kSmallGradient;
+    if (settings.tolerance_change >= 0) {
+      if (measures[kStepMax] <= settings.tolerance_change) return kSmallStep;
+      if (change < settings.tolerance_change) return kSmallChange;
+    } else if (settings.line_search &&
+               idle >= (relative_step < 100 * settings.epsilon ? kPatienceWhenStill : kPatience)) {
+      return kPrecisionLimit;
+    }
+    if (iterations >= settings.max_iter) return kIterationLimit;
+    return evaluations >= settings.max_eval ? kEvaluationLimit : kRunning;
+  }
+
+  // Makes the evaluated point the accepted one.
+  TOC_INLINE void commit(const Settings& settings, const double* measures, bool with_pair) {
+    accepted = origin = latest = 1 - accepted;
+    grad_squares = measures[kGg];
+    grad_sum = measures[kGradSum];
+    step = pending = 0;
+    if (with_pair) add_pair(settings, measures);
+  }
+
+  TOC_INLINE void add_pair(const Settings& settings, const double* measures) {
+    const double sizes = std::sqrt(measures[kSs]) * std::sqrt(measures[kYy]);
+    if (!(measures[kSy] > (settings.follows_torch() ? 1e-10 : 1e-15 * sizes))) return;
+    new_pair = y_weight = 1;
+    s_scale = power_of_two_below(measures[kStepMax]);
+    y_scale = power_of_two_below(measures[kChangeMax]);
+    if (pair_count(settings.capacity) < settings.capacity) {
+      pairs = pair_count(settings.capacity) + 1;
+    } else {
+      oldest = slot(1, settings.capacity);
+    }
+  }
+
+  // sᵀy is the mean curvature along the step. The change of the loss adds the cubic term, and so
+  // gives the curvature at the step's end, where the next one starts (Biggs, 1971).
+  TOC_INLINE void weigh_pair(const Settings& settings, double change, const double* measures) {
+    if (!(measures[kSy] > 1e3 * rounding(settings))) return;
+    const double beyond_trapezoid = measures[kPredicted] + measures[kSy] / 2 - change;
+    y_weight = at_most(at_least(1 + 6 * beyond_trapezoid / measures[kSy], 0.25), 4.0);
+  }
+
+  // A zero step stands for no pair, and asks for the direction at the given gradient.
+  TOC_INLINE void import_pair(const Settings& settings, const double* measures) {
+    latest = 1 - accepted;
+    grad_squares = measures[kGg];
+    if (pairs == 0) gamma = 1;
+    new_direction = measures[kSs] == 0 ? 1 : 0;
+    add_pair(settings, measures);
+  }
+
+  TOC_INLINE void begin_iteration(const Settings& settings) {
+    searches += 1;
+    new_direction = 1;
+    if (pairs == 0) drop_history(settings);
+  }
+
+  TOC_INLINE void stop(Status why) {
+    status = why;
+    step = 0;
+  }
+
+  static TOC_INLINE double power_of_two_below(double value) {
+    return bit_cast<double>(bit_cast<uint64_t>(at_least(value, 0x1p-1000)) >> 52 << 52);
+  }
+};
+
+static_assert(sizeof(Machine) <= Machine::kStoredDoubles * sizeof(double));
+
+}  // namespace toc::lbfgs

@@ -1,0 +1,36 @@
+// What one pass over an evaluated point finds out. Here g is the gradient and d the direction, and
+// s and y are the changes of the parameters and of the gradient since the accepted point.
+#pragma once
+
+#include <cstdint>
+
+namespace toc::lbfgs {
+
+enum Measure : uint8_t {
+  // Sums.
+  kSlope,       // g·d
+  kStartSlope,  // g·d for the accepted point's gradient
+  kPredicted,   // g·s for the accepted point's gradient
+  kSy,
+  kSs,
+  kYy,
+  kGg,
+  kGradSum,      // Σ|g|
+  kSensitivity,  // Σ|g|·(|θ| + the typical size)
+  // Maxima.
+  kGradMax,
+  kStepMax,
+  kChangeMax,  // max|y|
+  kParamMax,
+  kRelativeStep,  // max |s| / (|θ| + the typical size)
+  kFineStep,      // The same with a far smaller typical size.
+  kMeasureCount,
+  kFirstMaximum = kGradMax,
+};
+
+struct Measures {
+  static constexpr int kTotals = kMeasureCount;
+  static constexpr int kSums = kFirstMaximum;
+};
+
+}  // namespace toc::lbfgs

@@ -1,0 +1,69 @@
+"""L-BFGS's ops, called directly."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch_optim_cuda._lbfgs_solver import Loss, Phase, Settings, Solver
+
+ops = torch.ops.torch_optim_cuda
+
+
+def arguments(device):
+    solver = Solver.create(11, 2, torch.float32, torch.float32, torch.device(device))
+    solver.grow(3)
+    lists = {
+        key: [torch.rand(shape).to(device) for shape in [(2, 3), (5,)]]
+        for key in ("params", "grads")
+    }
+    names = [item.name for item in ops.lbfgs_advance_.default._schema.arguments]
+    rest = [*Loss(1.0), int(Phase.ENTRY), True, *Settings(max_iter=5)]
+    known = lists | solver.tensors | dict(zip(names[-len(rest) :], rest, strict=True))
+    return {name: known[name] for name in names}
+
+
+def test_opcheck(device):
+    args = arguments(device)
+    results = torch.library.opcheck(ops.lbfgs_advance_.default, tuple(args.values()))
+    moved = torch.library.opcheck(
+        ops.lbfgs_move_.default, (args["params"], args["vectors"], args["machine"])
+    )
+    assert {*results.values(), *moved.values()} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ["vectors", "machine", "history", "gram", "scales"])
+@pytest.mark.parametrize(
+    "spoil", [lambda t: t[..., :-1].clone(), lambda t: t.long()], ids=["shape", "dtype"]
+)
+def test_mismatched_buffer_is_refused(device, name, spoil):
+    args = arguments(device)
+    before = args["params"][0].clone()
+    args[name] = [spoil(part) for part in args[name]] if name == "history" else spoil(args[name])
+    with pytest.raises(RuntimeError, match=f"{name} (must have|has) dtype"):
+        ops.lbfgs_advance_(**args)
+    assert torch.equal(args["params"][0], before)
+
+
+@pytest.mark.kernels
+@given(
+    fields=st.lists(
+        st.sampled_from([0, 0, 1, 2, 3, 4, -1, 0.5, 1e9, float("nan"), float("inf")]),
+        min_size=64,
+        max_size=64,
+    ),
+    phase=st.sampled_from([0, 1, 2]),
+)
+def test_no_machine_state_writes_outside_the_buffers(device, fields, phase):
+    args = arguments(device)
+    args["machine"] = torch.tensor(fields, dtype=torch.float64, device=device)
+    surroundings = []
+
+    def surrounded(tensor):
+        surroundings.append(torch.stack([torch.full_like(tensor, 7)] * 5))
+        return surroundings[-1][2].zero_()
+
+    args |= {name: surrounded(args[name]) for name in ("vectors", "gram", "scales")}
+    args["history"] = [surrounded(part) for part in args["history"]]
+    ops.lbfgs_advance_(**args | {"phase": phase})
+    assert all((memory[[0, 1, 3, 4]] == 7).all() for memory in surroundings)

@@ -1,0 +1,207 @@
+"""The tensors of one L-BFGS problem, and the calls that advance its state machine."""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _ops
+
+# As in csrc/launch/lbfgs.h and csrc/rules/lbfgs/. The op checks the shapes that follow from them.
+_PADDING = 32
+_MACHINE_DOUBLES = 64
+_POINT, _GRADIENT, _DIRECTION, _VECTORS = 0, 1, 4, 5
+
+
+class Phase(IntEnum):
+    TRIAL = 0
+    ENTRY = 1
+    PAIR = 2
+
+
+class Report(NamedTuple):
+    """The first fields of the machine."""
+
+    status: float
+    loss: float
+    grad_norm: float
+    iterations: float
+    evaluations: float
+    searches: float
+    pairs: float
+    oldest: float
+    accepted: float
+    origin: float
+    step: float
+    pending: float
+    has_moved: float
+
+    @classmethod
+    def of(cls, machine: Tensor) -> "Report":
+        return cls._make(machine.tolist()[: len(cls._fields)])
+
+
+class Loss(NamedTuple):
+    value: float = 0.0
+    tensor: Tensor | None = None
+    """Stands for `value`, if given."""
+    epsilon: float = 0.0
+
+
+class Settings(NamedTuple):
+    lr: float = 1.0
+    max_iter: int = 1
+    max_eval: int | None = None
+    tolerance_grad: float | None = None
+    tolerance_change: float | None = None
+    line_search: bool = True
+    maximize: bool = False
+
+
+def real_count(tensor: Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def flat_reals(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
+
+
+def vector_dtype(params: Sequence[Tensor]) -> torch.dtype:
+    wide = any(param.dtype in (torch.float64, torch.complex128) for param in params)
+    return torch.float64 if wide else torch.float32
+
+
+def shapes(length: int, capacities: Sequence[int]) -> dict[str, Any]:
+    """Of the solver's tensors, for `length` real numbers and a history in parts of these sizes."""
+    padded, capacity = max(-(-length // _PADDING), 1) * _PADDING, sum(capacities)
+    return {
+        "vectors": (_VECTORS, padded),
+        "machine": (_MACHINE_DOUBLES,),
+        "history": [(pairs, 2, padded) for pairs in capacities],
+        "gram": (2, capacity, capacity),
+        "scales": (capacity, 2),
+    }
+
+
+class Solver:
+    """A view of `tensors`, which may be an optimizer's state and have other entries too."""
+
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        self.tensors = tensors
+
+    @classmethod
+    def create(
+        cls,
+        length: int,
+        capacity: int,
+        dtype: torch.dtype,
+        history_dtype: torch.dtype,
+        device: torch.device,
+    ) -> "Solver":
+        sizes = shapes(length, [capacity])
+        dtypes = {"vectors": dtype} | dict.fromkeys(("machine", "gram", "scales"), torch.float64)
+        tensors: dict[str, Any] = {
+            name: torch.zeros(sizes[name], dtype=dtypes[name], device=device) for name in dtypes
+        }
+        # Zeros, so that a checkpoint does not hold whatever the memory held before.
+        tensors["history"] = [torch.zeros(sizes["history"][0], dtype=history_dtype, device=device)]
+        return cls(tensors)
+
+    @property
+    def capacity(self) -> int:
+        return int(self.tensors["scales"].shape[0])
+
+    @property
+    def direction(self) -> Tensor:
+        direction: Tensor = self.tensors["vectors"][_DIRECTION]
+        return direction
+
+    def report(self) -> Report:
+        """Waits for the device."""
+        return Report.of(self.tensors["machine"])
+
+    def set_fields(self, **values: float) -> None:
+        for name, value in values.items():
+            self.tensors["machine"][Report._fields.index(name)].fill_(value)
+
+    def grow(self, capacity: int) -> None:
+        """Adds a part to a history that has not wrapped around yet."""
+        tensors, extra = self.tensors, capacity - self.capacity
+        last = tensors["history"][-1]
+        tensors.update(
+            history=[*tensors["history"], last.new_zeros(extra, *last.shape[1:])],
+            gram=torch.nn.functional.pad(tensors["gram"], (0, extra, 0, extra)),
+            scales=torch.nn.functional.pad(tensors["scales"], (0, 0, 0, extra)),
+        )
+
+    def advance(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        loss: Loss,
+        phase: Phase,
+        settings: Settings,
+        *,
+        move: bool,
+    ) -> None:
+        """Takes one evaluation. Without `move`, the parameters stay until `move` is called."""
+        tensors = self.tensors
+        _ops.lbfgs_advance_(
+            params,
+            grads,
+            tensors["vectors"],
+            tensors["machine"],
+            tensors["history"],
+            tensors["gram"],
+            tensors["scales"],
+            *loss,
+            int(phase),
+            move,
+            *settings,
+        )
+
+    def move(self, params: Sequence[Tensor]) -> None:
+        _ops.lbfgs_move_(params, self.tensors["vectors"], self.tensors["machine"])
+
+    def retreat(self, params: Sequence[Tensor]) -> None:
+        """Puts the parameters back at the last accepted point."""
+        self.set_fields(step=0)
+        self.move(params)
+
+    def add_pair(self, step: Tensor, change: Tensor) -> None:
+        """For a solver that has not run. A zero step asks for the direction at gradient `change`."""
+        like = self.tensors["vectors"]
+        s, y = flat_reals(step).to(like, copy=True), flat_reals(change).to(like)
+        self.advance([s], [y], Loss(), Phase.PAIR, Settings(), move=False)
+
+    def pairs(self, newest: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Up to so many of the stored pairs, oldest first, with their padding."""
+        report = self.report()
+        slots = [pair for part in self.tensors["history"] for pair in part]
+        for age in range(int(report.pairs))[-newest:]:
+            slot = (int(report.oldest) + age) % len(slots)
+            step, change = slots[slot] * self.tensors["scales"][slot, :, None]
+            yield step, change
+
+    def take_position_from(self, other: "Solver") -> None:
+        self.tensors["vectors"].copy_(other.tensors["vectors"])
+        report = other.report()._asdict()
+        self.set_fields(
+            **{name: report[name] for name in Report._fields[Report._fields.index("accepted") :]}
+        )
+
+    def expect_pair(self, step: Tensor, gradient: Tensor) -> None:
+        """Notes a move that was made from a point with this gradient. `locate` must follow."""
+        vectors = self.tensors["vectors"]
+        vectors[_DIRECTION, : len(step)] = step
+        vectors[_GRADIENT, : len(step)] = gradient
+        self.set_fields(step=1, pending=1, has_moved=1)
+
+    def locate(self, params: Sequence[Tensor]) -> None:
+        """Works out where that move began, from the parameters at its end."""
+        vectors = self.tensors["vectors"]
+        point = torch.cat([flat_reals(param).to(vectors) for param in params])
+        vectors[_POINT, : len(point)] = point - vectors[_DIRECTION, : len(point)]

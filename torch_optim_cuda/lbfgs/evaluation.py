@@ -1,0 +1,54 @@
+"""Turns what a closure returns and leaves in `.grad` into the op's arguments."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from .._lbfgs_solver import Loss
+
+_EPSILON = {
+    dtype: torch.finfo(dtype).eps
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+}
+
+
+def loss_of(returned: Any, device: torch.device) -> Loss:
+    if isinstance(returned, Tensor):
+        if returned.numel() == 1 and not returned.is_complex():
+            dtype = returned.dtype
+            if dtype not in (torch.float32, torch.float64):
+                returned = returned.detach().double()
+            if returned.is_cuda and returned.device != device:
+                returned = returned.detach().to(device)
+            return Loss(0.0, returned, _EPSILON.get(dtype, 0.0))
+        found = f"a {returned.dtype} tensor of shape {list(returned.shape)}"
+    elif isinstance(returned, SupportsFloat):
+        return Loss(float(returned))
+    else:
+        found = repr(returned)
+    raise TypeError(f"LBFGS: the closure must return the loss as one real number, got {found}")
+
+
+def gradients_of(params: Sequence[Tensor]) -> list[Tensor]:
+    """Dense ones, with zeros where there is none."""
+    grads: list[Any] = [param.grad for param in params]
+    special = [
+        i for i, grad in enumerate(grads) if grad is None or grad.layout is not torch.strided
+    ]
+    if len(special) == len(grads) and all(grad is None for grad in grads):
+        raise RuntimeError(
+            "LBFGS: the closure left no gradient. It must call backward() on a loss that depends "
+            "on the parameters."
+        )
+    zeros: dict[torch.dtype, Tensor] = {}
+    for index in special:
+        grad, param = grads[index], params[index]
+        if grad is not None:
+            grads[index] = grad.to_dense()
+            continue
+        if param.dtype not in zeros:
+            zeros[param.dtype] = param.new_zeros(())
+        grads[index] = zeros[param.dtype].expand(param.shape)
+    return grads

@@ -1,0 +1,122 @@
+"""Captures an evaluation and the machine's advance as one CUDA graph, and replays it."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._lbfgs_solver import Report, Settings, Solver
+
+# Replays between two looks at the machine. Two such runs are in flight, so the GPU never waits.
+_REPLAYS_PER_LOOK = 8
+
+
+@contextmanager
+def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """A graph cannot be captured on the default stream."""
+    outer = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        outer.wait_stream(stream)
+
+
+def renew_accumulators(loss: Tensor) -> None:
+    """Makes autograd create new gradient accumulators for the leaves of the loss.
+
+    While an earlier loss is still alive, as after a loop with Adam, the old ones stay tied to that
+    loop's stream, and a capture cannot touch that. A change of dtype is what makes torch drop them.
+    """
+    waiting: list[Any] = [loss.grad_fn]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        waiting += [parent for parent, _ in node.next_functions]
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            data = leaf.data
+            leaf.data = data.new_empty(
+                0, dtype=torch.half if data.dtype != torch.half else torch.float
+            )
+            leaf.data = data
+
+
+@contextmanager
+def _refusing_to_synchronise() -> Iterator[None]:
+    """Raises before `.item()` reaches CUDA, where it would spoil the capture for good."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def capture(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    """On the current stream. `torch.cuda.graph` would first empty the cache and collect garbage."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        with _refusing_to_synchronise():
+            work()
+    except BaseException as error:
+        _abandon(graph)
+        if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise RuntimeError(
+            f"LBFGS: the closure cannot be captured in a CUDA graph: {error}\nIt must not wait for "
+            "the GPU or copy from the CPU, as .item(), print(loss), a test of a tensor's value and "
+            "torch.tensor(..., device='cuda') do. Use `callback` for logging, or cuda_graph=False."
+        ) from error
+    graph.capture_end()
+    return graph
+
+
+def _abandon(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch's generator believes that a spoilt capture goes on, until another ends well.
+            with suppress(RuntimeError):
+                empty = torch.cuda.CUDAGraph()
+                empty.capture_begin()
+                empty.capture_end()
+
+
+def replay_until_done(
+    replay: Callable[[], None], solver: Solver, report: Report, settings: Settings
+) -> Report:
+    """Never replays past `max_iter` or `max_eval`. Replays after convergence change nothing."""
+    in_flight: deque[tuple[int, Tensor, torch.cuda.Event]] = deque()
+    while report.status == 0:
+        room = min(
+            settings.max_iter - report.iterations,
+            (settings.max_eval or math.inf) - report.evaluations,
+        ) - sum(count for count, _, _ in in_flight)
+        if not in_flight or (room > 0 and len(in_flight) < 2):
+            count = int(min(max(room, 1), _REPLAYS_PER_LOOK))
+            for _ in range(count):
+                replay()
+            copy, copied = (
+                solver.tensors["machine"].to("cpu", non_blocking=True),
+                torch.cuda.Event(),
+            )
+            copied.record()
+            in_flight.append((count, copy, copied))
+        else:
+            _, copy, copied = in_flight.popleft()
+            copied.synchronize()
+            report = Report.of(copy)
+    return report

@@ -1,0 +1,131 @@
+"""One call of `LBFGS.step`: the loop that feeds evaluations to the state machine."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._lbfgs_solver import Phase, Report, Settings, Solver
+from .._optimizer import Closure
+from .._random_state import RandomState
+from . import graph
+from .evaluation import gradients_of, loss_of
+from .result import CONVERGED, STATUSES, Result
+
+Callback = Callable[[Result], Any]
+
+
+class Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    closure: Closure
+    key: tuple[Any, ...]
+    """Everything else that the graph has baked in and that we can see."""
+    memory: list[Any]
+    """Keeps alive what the graph uses outside its own pool."""
+
+
+class Run:
+    def __init__(
+        self, solver: Solver, params: list[Tensor], settings: Settings, callback: Callback | None
+    ) -> None:
+        self._solver, self._params, self._settings = solver, params, settings
+        self._callback = callback
+        self._device = params[0].device
+        # A line search needs one function, so dropout must draw the same masks throughout a step.
+        self._random_state = RandomState(params) if settings.line_search else None
+        self._status: str | None = None
+        self.report: Report | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.report is not None and self.report.status == 0 and self._status is None
+
+    def result(self) -> Result:
+        assert self.report is not None
+        report = self.report
+        status = self._status or STATUSES[int(report.status)]
+        loss = -report.loss if self._settings.maximize else report.loss
+        counts = int(report.iterations), int(report.evaluations)
+        return Result(self._params, loss, report.grad_norm, *counts, status in CONVERGED, status)
+
+    def _evaluate(self, closure: Closure, phase: Phase, *, move: bool) -> Any:
+        # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
+        torch.clear_autocast_cache()
+        returned = closure()
+        loss = loss_of(returned, self._device)
+        grads = gradients_of(self._params)
+        self._solver.advance(self._params, grads, loss, phase, self._settings, move=move)
+        return returned
+
+    def enter(self, closure: Closure) -> Any:
+        """The first evaluation. Until it has succeeded, the parameters are not touched."""
+        loss = self._evaluate(closure, Phase.ENTRY, move=False)
+        report = self._solver.report()
+        if STATUSES[int(report.status)] == "non_finite_start":
+            raise RuntimeError(
+                "LBFGS: the loss, its gradient or a parameter is NaN or infinite at the starting "
+                f"point (the loss is {float(torch.as_tensor(loss).detach())})"
+            )
+        self.report = report
+        self._solver.move(self._params)
+        if self._random_state is not None and self.running:
+            self._random_state.forget_unused()
+        return loss
+
+    def finish(self, closure: Closure, captured: Captured | None = None) -> None:
+        moves = self._callback is None  # A callback must see the accepted point first.
+
+        def evaluate() -> None:
+            if self._random_state is not None:
+                self._random_state.restore()
+            if captured is None:
+                self._evaluate(closure, Phase.TRIAL, move=moves)
+            else:
+                captured.graph.replay()
+
+        assert self.report is not None
+        if captured is not None and moves:
+            self.report = graph.replay_until_done(
+                evaluate, self._solver, self.report, self._settings
+            )
+        while self.running:
+            evaluate()
+            previous, self.report = self.report, self._solver.report()
+            if self._callback is not None:
+                accepted = self.report.iterations > previous.iterations
+                if accepted and self._wants_to_stop(self._callback) and self.running:
+                    self._status = "stopped_by_callback"
+                    self._solver.set_fields(step=0)
+                self._solver.move(self._params)
+
+    def _wants_to_stop(self, callback: Callback) -> bool:
+        try:
+            return bool(callback(self.result()))
+        except StopIteration:
+            return True
+
+    def capture(self, closure: Closure, earlier: Captured | None, *, reuse: bool) -> Captured:
+        tensors = self._solver.tensors
+        memory = [*self._params, *tensors["history"]]
+        memory += [tensors[name] for name in ("vectors", "machine", "gram", "scales")]
+        layouts = [(tensor.data_ptr(), tensor.stride(), tensor.dtype) for tensor in memory]
+        key = self._settings, self._callback is None, layouts
+        if reuse and earlier is not None and (earlier.closure, earlier.key) == (closure, key):
+            return earlier
+
+        def work() -> None:
+            loss = self._evaluate(closure, Phase.TRIAL, move=self._callback is None)
+            if not (isinstance(loss, Tensor) and loss.is_cuda):
+                raise RuntimeError("it must return the loss as a CUDA tensor")
+
+        memory += [param.grad for param in self._params]
+        # The last graph's memory pool serves the next, or every step would allocate a new one.
+        recorded = graph.capture(work, earlier and earlier.graph.pool())
+        return Captured(recorded, closure, key, memory + [param.grad for param in self._params])
+
+    def abort(self) -> None:
+        """After an exception: the parameters go back to the last accepted point."""
+        if self.report is not None:
+            self._solver.retreat(self._params)
+            self.report = self._solver.report()
