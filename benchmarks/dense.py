@@ -121,7 +121,7 @@ def measure(device: str) -> Iterator[Row]:
         for optimizer, builds in contenders(device).items():
             traffic = elements * BYTES_PER_ELEMENT[optimizer]
             row = {"optimizer": optimizer, "workload": workload}
-            floor = traffic / bytes_per_microsecond(device)
+            floor = traffic / bytes_per_microsecond(device, in_place=True)
             targets = {"target": max(1.1 * floor, 30 + len(shapes))} if device == "cuda" else {}
             for contender, us in ({"floor": floor} | targets).items():
                 yield row | {"contender": contender, "us": us}

@@ -99,7 +99,11 @@ def measure(device: str, only: str = "") -> Iterator[Row]:
         curvatures = torch.logspace(0, 6, size, device=device)
         for history in HISTORIES:
             row = {"workload": f"n = {size:,}, m = {history}"}
-            floor = (4 * history + 10) * curvatures.nbytes / bytes_per_microsecond(device)
+            floor = (
+                (4 * history + 10)
+                * curvatures.nbytes
+                / bytes_per_microsecond(device, in_place=False)
+            )
             yield row | {"contender": "floor", "us": floor}
             if device == "cuda":
                 yield row | {"contender": "target", "us": 1.15 * floor + 100}

@@ -40,11 +40,12 @@ def captured(step: Step) -> Step:
 
 
 @cache
-def bytes_per_microsecond(device: str) -> float:
-    """Read plus written, by the faster of a copy and an update in place."""
+def bytes_per_microsecond(device: str, *, in_place: bool) -> float:
+    """Read plus written, by the faster of a copy and an update in place or else a dot product.
+
+    A CPU writes a line that it has just read almost for free, so the two rates differ there.
+    """
     source = torch.rand(2**28 if device == "cuda" else 2**26, device=device)
-    target = torch.empty_like(source)
-    fastest = min(
-        microseconds(step, device) for step in (lambda: target.copy_(source), source.neg_)
-    )
-    return 2 * source.nbytes / fastest
+    target = source.clone()
+    steps = lambda: target.copy_(source), source.neg_ if in_place else lambda: source @ target
+    return 2 * source.nbytes / min(microseconds(step, device) for step in steps)

@@ -172,7 +172,7 @@ class Solver:
         self.move(params)
 
     def add_pair(self, step: Tensor, change: Tensor) -> None:
-        """For a solver that has not run. A zero step asks for the direction at gradient `change`."""
+        """Before the first evaluation. A zero step asks for the direction at gradient `change`."""
         like = self.tensors["vectors"]
         s, y = flat_reals(step).to(like, copy=True), flat_reals(change).to(like)
         self.advance([s], [y], Loss(), Phase.PAIR, Settings(), move=False)

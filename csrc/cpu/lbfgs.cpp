@@ -7,8 +7,9 @@
 namespace toc::lbfgs {
 namespace {
 
-// Columns at a time: their gradient and y, or their part of the direction, stay in the L1 cache.
-constexpr int kColumns = 1024;
+// Columns at a time: runs long enough for the prefetcher, whose gradient still stays in the cache.
+constexpr int kColumns = 4096;
+constexpr int64_t kLeastShare = 1024;
 // The columns are cut into at most so many shares, whatever the number of threads.
 constexpr int64_t kMostShares = 256;
 
@@ -42,7 +43,7 @@ class Passes {
         problem_(problem),
         machine_(*problem.machine),
         latest_(index_of(machine_.latest, 1)),
-        share_(ceil_div(ceil_div(problem.length, kMostShares), kColumns) * kColumns),
+        share_(ceil_div(ceil_div(problem.length, kMostShares), kLeastShare) * kLeastShare),
         shares_(ceil_div(problem.length, share_)) {}
 
   void multiply() const {
