@@ -19,7 +19,9 @@ HISTORIES = (10, 100)
 
 
 def timed_iterations(curvatures: Tensor) -> int:
-    return 200 if len(curvatures) <= (10**6 if curvatures.is_cuda else 10**4) else 20
+    if curvatures.is_cuda:
+        return 200 if len(curvatures) <= 10**6 else 60
+    return 200 if len(curvatures) <= 10**4 else 20
 
 
 def with_optimizer(kind: Callable, curvatures: Tensor, history: int) -> float:

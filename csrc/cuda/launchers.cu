@@ -15,7 +15,8 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
 template <class Rule>
 void reduce_elements(const Context& context, const typename Rule::Options& options,
                      const Batch<Rule>& batch, Partials& partials) {
-  const int most_blocks = std::min(cuda::resident_blocks(), Partials::kMost);
+  const int most_blocks =
+      std::min(cuda::kReduceBlocksPerSm * cuda::multiprocessor_count(), Partials::kMost);
   cuda::for_each_table<cuda::Elementwise<Rule>>(batch, [&](const auto& table) {
     const int blocks = std::min(static_cast<int>(table.tile_count), most_blocks);
     cuda::reduce_tiles<<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(

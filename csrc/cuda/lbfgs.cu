@@ -14,7 +14,7 @@ using cuda::kWarp;
 // cache.
 constexpr int kGroup = 5;
 constexpr int kGroupProducts = kGroup * kProductCount;
-constexpr int kMostProductBlocks = 4096;
+constexpr int kMostProductBlocks = 1600;
 // On a short vector the second pass is bound by latency, so it loads many pairs before it uses one.
 constexpr int kPairsInFlight = 10;
 constexpr int kTeamThreads = 1024;
@@ -32,6 +32,22 @@ __device__ Packed<T, Real>& pack_at(T* vector, int64_t pack) {
   return reinterpret_cast<Packed<T, Real>*>(vector)[pack];
 }
 
+// Most GPUs convert to double as slowly as they multiply in it: at 1/64 of the float rate. Shifting
+// a float's bits into place gives its value times 2^-896 exactly, and the other factor makes up for
+// it.
+template <class Real>
+constexpr double kExpansion = std::is_same_v<Real, float> ? 0x1p896 : 1;
+
+template <class Real, class Stored>
+__device__ double shrunk(Stored value) {
+  if constexpr (std::is_same_v<Real, float>) {
+    const int bits = __float_as_int(widen(value));
+    return __hiloint2double((bits >> 3) & 0x8fffffff, bits << 29);
+  } else {
+    return widen(value);
+  }
+}
+
 struct Block {
   template <class Function>
   __device__ void once(const Function& function) const {
@@ -44,17 +60,26 @@ struct Block {
     __syncthreads();
   }
 
-  // A warp for each row.
+  // A few lanes for each row, so that a hundred rows take one round of loads.
   template <class RangeOf, class TermOf, class Done>
   __device__ void sum_rows(int count, const RangeOf& range_of, const TermOf& term,
                            const Done& done) const {
-    const int lane = threadIdx.x % kWarp;
-    for (int i = threadIdx.x / kWarp; i < count; i += blockDim.x / kWarp) {
+    constexpr int kLanes = 8;
+    constexpr int kLoads = 8;
+    const int lane = threadIdx.x % kLanes;
+    for (int i = threadIdx.x / kLanes; i < count; i += blockDim.x / kLanes) {
       const Range range = range_of(i);
       double sum = 0;
-#pragma unroll 4
-      for (int j = range.begin + lane; j < range.end; j += kWarp) sum += term(i, j);
-      sum = cuda::warp_sum(sum);
+      for (int first = range.begin + lane; first < range.end; first += kLoads * kLanes) {
+#pragma unroll
+        for (int load = 0; load < kLoads; ++load) {
+          // Repeating a term keeps the loads free of branches, so that they overlap.
+          const int j = first + load * kLanes;
+          const double value = term(i, j < range.end ? j : first);
+          sum += j < range.end ? value : 0;
+        }
+      }
+      sum = cuda::warp_reduce<kLanes>(sum, [](double a, double b) { return a + b; });
       if (lane == 0) done(i, sum);
     }
     __syncthreads();
@@ -156,12 +181,12 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
 #pragma unroll
     for (int i = 0; i < kWidth<Real>; ++i) {
-      const double g_value = g.values[i];
-      const double y_new_value = widen(y_new.values[i]);
+      const double g_value = kExpansion<Real> * g.values[i];
+      const double y_new_value = kExpansion<Real> * widen(y_new.values[i]);
 #pragma unroll
       for (int row = 0; row < kGroup; ++row) {
-        const double s_value = widen(s[row].values[i]);
-        const double y_value = widen(y[row].values[i]);
+        const double s_value = shrunk<Real>(s[row].values[i]);
+        const double y_value = shrunk<Real>(y[row].values[i]);
         double* products = sums + row * kProductCount;
         products[kSg] += s_value * g_value;
         products[kYg] += y_value * g_value;
@@ -178,8 +203,16 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 __global__ void __launch_bounds__(kTeamThreads, 1)
-    recurse(Machine* stored, const __grid_constant__ Settings settings,
-            const __grid_constant__ Gram gram, const double* partials, int blocks) {
+    recurse(Machine* stored, const __grid_constant__ Settings settings, Gram gram,
+            const double* partials, int blocks) {
+  // Each stage waits for the last, so the short vectors between them stay close if they fit.
+  constexpr int kNear = 256;
+  __shared__ double near[kProductCount + 2][kNear];
+  if (gram.capacity <= kNear) {
+    gram.products = reinterpret_cast<double (*)[kProductCount]>(near);
+    gram.a = near[kProductCount];
+    gram.c = near[kProductCount + 1];
+  }
   with_machine(stored, [&](Machine& machine) {
     if (machine.new_pair == 0 && machine.new_direction == 0) return;
     const int count = machine.pair_count(gram.capacity);
@@ -190,7 +223,7 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
     const auto done = [&](int i, double total) {
       gram.products[count - 1 - i / kProductCount][i % kProductCount] = total;
     };
-    if (sharing.stripes > kWarp) {
+    if (sharing.stripes > 16) {
       Block{}.sum_rows(
           count * kProductCount, [&](int /*i*/) { return Range{0, sharing.stripes}; }, partial,
           done);
@@ -208,13 +241,14 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
 
 // The second pass: the direction, from the gradient and every pair.
 template <class Real, class Stored>
-__global__ void __launch_bounds__(kThreads, 2) combine(const __grid_constant__ Problem<Real> problem) {
+__global__ void __launch_bounds__(kThreads, 2)
+    combine(const __grid_constant__ Problem<Real> problem) {
   const Machine& machine = *problem.machine;
   if (machine.new_direction == 0) return;
   const int count = machine.pair_count(problem.gram.capacity);
   const int64_t packs = problem.length / kWidth<Real>;
   // The threads past the end repeat the last pack, since all must reach the barriers.
-  const int64_t wanted = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t wanted = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t pack = at_most(wanted, packs - 1);
 
   const auto g = pack_at<Real>(problem.vector(index_of(machine.latest, 1), kGradient), pack);
@@ -227,7 +261,8 @@ __global__ void __launch_bounds__(kThreads, 2) combine(const __grid_constant__ P
     Block{}.each(staged, [&](int i) {
       rows[i] = problem.history.template pair<Stored>(
           machine.slot(first + i, problem.gram.capacity), problem.length);
-      terms[i] = problem.gram.terms[first + i];
+      const Term term = problem.gram.terms[first + i];
+      terms[i] = {kExpansion<Real> * term.s, kExpansion<Real> * term.y};
     });
     for (int row = 0; row < staged; row += kPairsInFlight) {
       Packed<Stored, Real> s[kPairsInFlight];
@@ -243,8 +278,8 @@ __global__ void __launch_bounds__(kThreads, 2) combine(const __grid_constant__ P
         if (row + k >= staged) break;
 #pragma unroll
         for (int i = 0; i < kWidth<Real>; ++i) {
-          sums[i] += terms[row + k].s * widen(s[k].values[i]);
-          sums[i] += terms[row + k].y * widen(y[k].values[i]);
+          sums[i] += terms[row + k].s * shrunk<Real>(s[k].values[i]);
+          sums[i] += terms[row + k].y * shrunk<Real>(y[k].values[i]);
         }
       }
     }
@@ -260,7 +295,7 @@ __global__ void __launch_bounds__(kThreads, 2) combine(const __grid_constant__ P
 // One wave of blocks, or for a long pass many, which evens out the group that also stores.
 int product_blocks(int64_t tiles, int capacity) {
   const int64_t groups = ceil_div(capacity, kGroup);
-  const int64_t wave = cuda::resident_blocks();
+  const int64_t wave = 2 * cuda::multiprocessor_count();
   const int64_t waves =
       std::clamp<int64_t>(tiles * groups / (16 * wave), 1, kMostProductBlocks / wave);
   return static_cast<int>(std::max(std::min(tiles * groups, waves * wave), groups));
@@ -282,7 +317,10 @@ void advance(const Context& context, const Problem<Real>& problem) {
   multiply<Real, Stored><<<blocks, kThreads, 0, stream>>>(problem);
   recurse<<<1, kTeamThreads, 0, stream>>>(problem.machine, problem.settings, problem.gram,
                                           problem.scratch, blocks);
-  combine<Real, Stored><<<static_cast<unsigned>(tiles), kThreads, 0, stream>>>(problem);
+  // A short vector gets small blocks, to spread it over the multiprocessors.
+  const int threads = tiles < 64 ? kWarp : kThreads;
+  const auto grid = static_cast<unsigned>(ceil_div(problem.length, kWidth<Real> * threads));
+  combine<Real, Stored><<<grid, threads, 0, stream>>>(problem);
   cuda::check(cudaGetLastError());
 }
 

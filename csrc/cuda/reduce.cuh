@@ -10,15 +10,11 @@ namespace toc::cuda {
 
 inline constexpr int kWarp = 32;
 
-// Every lane of the warp must call it. Lane 0 gets the result.
-template <class Merge>
+// Over groups of kLanes lanes, all of which must call it. The first of each gets the result.
+template <int kLanes = kWarp, class Merge>
 __device__ double warp_reduce(double value, const Merge& merge) {
-  cub::WarpReduce<double>::TempStorage unused;  // Empty where a warp can shuffle.
-  return cub::WarpReduce<double>(unused).Reduce(value, merge);
-}
-
-__device__ inline double warp_sum(double value) {
-  return warp_reduce(value, [](double a, double b) { return a + b; });
+  typename cub::WarpReduce<double, kLanes>::TempStorage unused;  // Empty, since it shuffles.
+  return cub::WarpReduce<double, kLanes>(unused).Reduce(value, merge);
 }
 
 // Reduces each of a thread's values over the block, and calls `done(index, total)` on one thread.
@@ -42,14 +38,21 @@ __device__ void block_reduce(const double (&values)[kCount], const Merge& merge,
 
 template <class Rule>
 struct ThreadTotals {
-  double values[Rule::kTotals] = {};
+  using Real = Rule::Maximum;
 
-  __device__ void add(int index, double value) { values[index] += value; }
-  __device__ void raise(int index, double value) { values[index] = at_least(values[index], value); }
+  double sums[Rule::kSums] = {};
+  Real maxima[Rule::kTotals - Rule::kSums] = {};
+
+  __device__ void add(int index, double value) { sums[index] += value; }
+  __device__ void raise(int index, Real value) {
+    maxima[index - Rule::kSums] = fmax(maxima[index - Rule::kSums], value);
+  }
 };
 
+inline constexpr int kReduceBlocksPerSm = 3;
+
 template <class Rule, size_t kBytes>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kReduceBlocksPerSm)
     reduce_tiles(const __grid_constant__ typename Rule::Options options,
                  const __grid_constant__ Table<Rule, kBytes> table, Partials partials) {
   ThreadTotals<Rule> totals;
@@ -57,20 +60,23 @@ __global__ void __launch_bounds__(kThreads, 2)
     const auto tile = table.find(index);
     Elementwise<Rule>::run(options, tile.task, tile.dims, tile.index, totals);
   }
+  double values[Rule::kTotals];
+#pragma unroll
+  for (int i = 0; i < Rule::kTotals; ++i)
+    values[i] = i < Rule::kSums ? totals.sums[i] : totals.maxima[i - Rule::kSums];
   const auto merge = [](int index, double a, double b) { return merge_total<Rule>(index, a, b); };
-  block_reduce(totals.values, merge, [&](int index, double total) {
+  block_reduce(values, merge, [&](int index, double total) {
     double& partial = partials.data[blockIdx.x * Rule::kTotals + index];
     partial = blockIdx.x < partials.used ? merge(index, partial, total) : total;
   });
 }
 
-// The blocks that the device runs at once when two fit on each multiprocessor.
-inline int resident_blocks() {
+inline int multiprocessor_count() {
   int device = 0;
   int multiprocessors = 0;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  return 2 * multiprocessors;
+  return multiprocessors;
 }
 
 }  // namespace toc::cuda

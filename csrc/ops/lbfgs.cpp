@@ -202,7 +202,8 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
   Partials measures{.data = carve(kMeasureDoubles)};
 
   const double sign = maximize ? -1 : 1;
-  solver.measure(scope.context, grads, {solver.machine(), solver.length(), sign, !line_search}, measures);
+  solver.measure(scope.context, grads, {solver.machine(), solver.length(), sign, !line_search},
+                 measures);
   const auto run = [&]<class Real> {
     with_type(stored.dtype, [&]<class Stored> {
       if constexpr (sizeof(Stored) <= sizeof(Real)) {

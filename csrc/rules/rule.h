@@ -6,8 +6,9 @@
 //   Rule(options, per_tensor)   computes the coefficients, outside the element loop
 //   operator()    the formula, for one element
 //
-// A rule that reduces also has kTotals results: kSums sums, then maxima of at least 0. Its
-// operator() takes a last argument, on which it calls add(index, value) and raise(index, value).
+// A rule that reduces also has kTotals results: kSums sums, then maxima of type Maximum, from 0.
+// Its operator() takes a last argument, on which it calls add(index, value) and raise(index,
+// value).
 #pragma once
 
 #include <cstddef>

@@ -73,6 +73,7 @@ struct Move {
 // Copies an evaluated point and its gradient into the trial set, and takes its measures.
 template <class T, class Real>
 struct MeasureTrial : Measures {
+  using Maximum = Real;
   using Operands = OperandList<Read<T>, Read<T>, InSet<Read<Real>, Set::kOrigin>, Read<Real>,
                                InSet<Read<Real>, Set::kAccepted>, InSet<Read<Real>, Set::kAccepted>,
                                InSet<Write<Real>, Set::kTrial>, InSet<Write<Real>, Set::kTrial>>;
@@ -87,7 +88,8 @@ struct MeasureTrial : Measures {
   TOC_INLINE MeasureTrial(const Options& options, const PerTensor& /*per_tensor*/)
       : along{static_cast<Real>(options.machine->step)},
         grad_sign(static_cast<Real>(options.grad_sign)),
-        typical_size(static_cast<Real>(options.machine->typical_size())), keep_unrounded(options.keep_unrounded) {}
+        typical_size(static_cast<Real>(options.machine->typical_size())),
+        keep_unrounded(options.keep_unrounded) {}
 
   template <class Totals>
   TOC_INLINE void operator()(T param, T grad, Real origin, Real direction, Real accepted_point,
