@@ -18,7 +18,13 @@ def arguments(device):
         for key in ("params", "grads")
     }
     names = [item.name for item in ops.lbfgs_advance_.default._schema.arguments]
-    rest = [*Loss(1.0), int(Phase.ENTRY), True, *Settings(max_iter=5)]
+    rest = [
+        torch.zeros(64, dtype=torch.float64),
+        *Loss(1.0),
+        int(Phase.ENTRY),
+        True,
+        *Settings(max_iter=5),
+    ]
     known = lists | solver.tensors | dict(zip(names[-len(rest) :], rest, strict=True))
     return {name: known[name] for name in names}
 
@@ -32,7 +38,7 @@ def test_opcheck(device):
     assert {*results.values(), *moved.values()} == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", ["vectors", "machine", "history", "gram", "scales"])
+@pytest.mark.parametrize("name", ["vectors", "machine", "history", "gram", "scales", "report"])
 @pytest.mark.parametrize(
     "spoil", [lambda t: t[..., :-1].clone(), lambda t: t.long()], ids=["shape", "dtype"]
 )

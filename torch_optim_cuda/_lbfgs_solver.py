@@ -91,6 +91,8 @@ class Solver:
 
     def __init__(self, tensors: dict[str, Any]) -> None:
         self.tensors = tensors
+        self._mailbox = torch.empty(_MACHINE_DOUBLES, dtype=torch.float64, device="cpu")
+        self._mailbox_is_current = False
 
     @classmethod
     def create(
@@ -120,8 +122,9 @@ class Solver:
         return direction
 
     def report(self) -> Report:
-        """Waits for the device."""
-        return Report.of(self.tensors["machine"])
+        """Waits for the device, unless `advance` has just done so."""
+        current, self._mailbox_is_current = self._mailbox_is_current, False
+        return Report.of(self._mailbox if current else self.tensors["machine"])
 
     def set_fields(self, **values: float) -> None:
         for name, value in values.items():
@@ -146,8 +149,12 @@ class Solver:
         settings: Settings,
         *,
         move: bool,
+        wait: bool = False,
     ) -> None:
-        """Takes one evaluation. Without `move`, the parameters stay until `move` is called."""
+        """Takes one evaluation. Without `move`, the parameters stay until `move` is called.
+
+        `wait` makes the next `report` cheap, and lets the GPU compute the direction meanwhile.
+        """
         tensors = self.tensors
         _ops.lbfgs_advance_(
             params,
@@ -157,11 +164,13 @@ class Solver:
             tensors["history"],
             tensors["gram"],
             tensors["scales"],
+            self._mailbox if wait else None,
             *loss,
             int(phase),
             move,
             *settings,
         )
+        self._mailbox_is_current = wait
 
     def move(self, params: Sequence[Tensor]) -> None:
         _ops.lbfgs_move_(params, self.tensors["vectors"], self.tensors["machine"])

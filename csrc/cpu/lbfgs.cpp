@@ -163,13 +163,16 @@ int64_t scratch_doubles(int capacity) {
 }
 
 template <class Real, class Stored>
-void advance(const Context& context, const Problem<Real>& problem) {
+void advance(const Context& context, const Problem<Real>& problem,
+             const std::function<void()>& then, void* report) {
   Machine& machine = *problem.machine;
   machine.evaluate(problem.settings, problem.loss_sign * problem.loss.get(), problem.measures.data);
   const Passes<Real, Stored> passes(context, problem);
   if (machine.new_pair != 0 || machine.new_direction != 0) passes.multiply();
   Recursion(OneThread{}, problem.settings, machine, problem.gram).run();
   if (machine.new_direction != 0) passes.combine();
+  then();
+  if (report != nullptr) std::memcpy(report, &machine, sizeof(Machine));
 }
 
 TOC_INSTANTIATE_LBFGS()

@@ -2,6 +2,9 @@
 // the host never waits for a decision.
 #include "launch/lbfgs.h"
 
+#include <cstring>
+#include <memory>
+
 #include "cuda/reduce.cuh"
 
 namespace toc::lbfgs {
@@ -88,14 +91,16 @@ struct Block {
 
 // Runs `function` on a copy of the machine in shared memory, where its many small steps are quick.
 template <class Function>
-__device__ void with_machine(Machine* stored, const Function& function) {
+__device__ void with_machine(Machine* stored, double* mailbox, const Function& function) {
   constexpr int kDoubles = sizeof(Machine) / sizeof(double);
   __shared__ Machine machine;
   auto* copy = reinterpret_cast<double*>(&machine);
   Block{}.each(kDoubles, [&](int i) { copy[i] = reinterpret_cast<double*>(stored)[i]; });
   function(machine);
   __syncthreads();
-  if (threadIdx.x < kDoubles) reinterpret_cast<double*>(stored)[threadIdx.x] = copy[threadIdx.x];
+  if (threadIdx.x >= kDoubles) return;
+  reinterpret_cast<double*>(stored)[threadIdx.x] = copy[threadIdx.x];
+  if (mailbox != nullptr) mailbox[threadIdx.x] = copy[threadIdx.x];
 }
 
 // A warp for each measure.
@@ -111,7 +116,7 @@ __global__ void decide(Machine* stored, const __grid_constant__ Settings setting
   }
   total = cuda::warp_reduce(total, merge);
   if (threadIdx.x % kWarp == 0) measures[index] = total;
-  with_machine(stored, [&](Machine& machine) {
+  with_machine(stored, nullptr, [&](Machine& machine) {
     if (threadIdx.x == 0) machine.evaluate(settings, value, measures);
   });
 }
@@ -204,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 __global__ void __launch_bounds__(kTeamThreads, 1)
     recurse(Machine* stored, const __grid_constant__ Settings settings, Gram gram,
-            const double* partials, int blocks) {
+            const double* partials, int blocks, double* mailbox) {
   // Each stage waits for the last, so the short vectors between them stay close if they fit.
   constexpr int kNear = 256;
   __shared__ double near[kProductCount + 2][kNear];
@@ -213,7 +218,7 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
     gram.a = near[kProductCount];
     gram.c = near[kProductCount + 1];
   }
-  with_machine(stored, [&](Machine& machine) {
+  with_machine(stored, mailbox, [&](Machine& machine) {
     if (machine.new_pair == 0 && machine.new_direction == 0) return;
     const int count = machine.pair_count(gram.capacity);
     const Sharing sharing(count, blocks);
@@ -301,6 +306,26 @@ int product_blocks(int64_t tiles, int capacity) {
   return static_cast<int>(std::max(std::min(tiles * groups, waves * wave), groups));
 }
 
+// Host memory that a kernel can write, which spares the host a copy and its wait.
+double* mailbox() {
+  thread_local const std::unique_ptr<double, cudaError_t (*)(void*)> memory = [] {
+    double* data = nullptr;
+    cuda::check(cudaHostAlloc(&data, sizeof(Machine), cudaHostAllocPortable | cudaHostAllocMapped));
+    return std::unique_ptr<double, cudaError_t (*)(void*)>(data, cudaFreeHost);
+  }();
+  return memory.get();
+}
+
+using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
+
+Event record_event(cudaStream_t stream) {
+  cudaEvent_t created = nullptr;
+  cuda::check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming));
+  Event event(created, cudaEventDestroy);
+  cuda::check(cudaEventRecord(created, stream));
+  return event;
+}
+
 }  // namespace
 
 int64_t scratch_doubles(int capacity) {
@@ -308,7 +333,8 @@ int64_t scratch_doubles(int capacity) {
 }
 
 template <class Real, class Stored>
-void advance(const Context& context, const Problem<Real>& problem) {
+void advance(const Context& context, const Problem<Real>& problem,
+             const std::function<void()>& then, void* report) {
   const auto stream = static_cast<cudaStream_t>(context.stream);
   const int64_t tiles = ceil_div(problem.length, kWidth<Real> * kThreads);
   const int blocks = product_blocks(tiles, problem.gram.capacity);
@@ -316,12 +342,20 @@ void advance(const Context& context, const Problem<Real>& problem) {
                                                   problem.loss_sign, problem.measures);
   multiply<Real, Stored><<<blocks, kThreads, 0, stream>>>(problem);
   recurse<<<1, kTeamThreads, 0, stream>>>(problem.machine, problem.settings, problem.gram,
-                                          problem.scratch, blocks);
+                                          problem.scratch, blocks,
+                                          report != nullptr ? mailbox() : nullptr);
+  Event decided(nullptr, cudaEventDestroy);
+  if (report != nullptr) decided = record_event(stream);
   // A short vector gets small blocks, to spread it over the multiprocessors.
   const int threads = tiles < 64 ? kWarp : kThreads;
   const auto grid = static_cast<unsigned>(ceil_div(problem.length, kWidth<Real> * threads));
   combine<Real, Stored><<<grid, threads, 0, stream>>>(problem);
   cuda::check(cudaGetLastError());
+  then();
+  if (report != nullptr) {
+    cuda::check(cudaEventSynchronize(decided.get()));
+    std::memcpy(report, mailbox(), sizeof(Machine));
+  }
 }
 
 TOC_INSTANTIATE_LBFGS()

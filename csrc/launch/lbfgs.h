@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "launch/launchers.h"
 #include "rules/lbfgs/direction.h"
@@ -49,14 +50,18 @@ struct Problem {
 
 int64_t scratch_doubles(int capacity);
 
-// Advances the machine by the measured evaluation, and carries out its plan up to the direction.
+// Advances the machine by the measured evaluation, carries out its plan up to the direction, and
+// calls `then`. If `report` is given, the machine is copied to that host memory before the return,
+// which waits for the decision but not for the direction.
 template <class Real, class Stored>
-void advance(const Context& context, const Problem<Real>& problem);
+void advance(const Context& context, const Problem<Real>& problem,
+             const std::function<void()>& then, void* report);
 
 }  // namespace toc::lbfgs
 
-#define TOC_INSTANTIATE_LBFGS_FOR(Real, Stored) \
-  template void advance<Real, Stored>(const Context&, const Problem<Real>&);
+#define TOC_INSTANTIATE_LBFGS_FOR(Real, Stored)                             \
+  template void advance<Real, Stored>(const Context&, const Problem<Real>&, \
+                                      const std::function<void()>&, void*);
 
 #define TOC_INSTANTIATE_LBFGS()               \
   TOC_INSTANTIATE_LBFGS_FOR(float, float)     \

@@ -133,6 +133,17 @@ StoredHistory read_history(const Call& call, const Solver& solver, const Tensors
   return stored;
 }
 
+void* host_report(Call& call, const Tensor& tensor) {
+  const Name name = call.name("report");
+  const View view = floating_view(tensor, name);
+  if (view.dtype != DType::kFloat64 || view.reals() != Machine::kStoredDoubles ||
+      !view.contiguous || device_of(tensor).type != aoti_torch_device_type_cpu()) {
+    name.fail("must have dtype float64 and the machine's shape, contiguous on the CPU");
+  }
+  call.add_packed("report", {}, view);
+  return view.data;
+}
+
 double tolerance(const Name& name, std::optional<double> value) {
   if (value) require_non_negative(name, *value);
   return value.value_or(-1);
@@ -148,7 +159,7 @@ double epsilon_of(Views params) {
 
 void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor& vectors,
                    const Tensor& machine, const Tensors& history_parts, const Tensor& gram_matrices,
-                   const Tensor& scales, double loss_value,
+                   const Tensor& scales, const std::optional<Tensor>& report, double loss_value,
                    const std::optional<Tensor>& loss_tensor, double loss_epsilon, int64_t phase,
                    bool move, double lr, int64_t max_iter, std::optional<int64_t> max_eval,
                    std::optional<double> tolerance_grad, std::optional<double> tolerance_change,
@@ -178,6 +189,7 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
       .tolerance_change = tolerance(call.name("tolerance_change"), tolerance_change),
       .epsilon = epsilon,
       .loss_epsilon = std::max(loss_epsilon, epsilon)};
+  void* report_memory = report ? host_report(call, *report) : nullptr;
   call.require_disjoint();
 
   const DeviceScope scope = call.enter_device();
@@ -210,12 +222,15 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
         advance<Real, Stored>(
             scope.context,
             {settings, loss.scalar<double>(), sign, solver.machine(), solver.vectors<Real>(),
-             solver.length(), stored.history, gram, measures, carve(0)});
+             solver.length(), stored.history, gram, measures, carve(0)},
+            [&] {
+              if (move) solver.move(scope.context);
+            },
+            report_memory);
       }
     });
   };
   solver.real() == DType::kFloat64 ? run.operator()<double>() : run.operator()<float>();
-  if (move) solver.move(scope.context);
 }
 
 void lbfgs_move(const Tensors& params, const Tensor& vectors, const Tensor& machine) {

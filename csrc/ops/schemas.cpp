@@ -28,7 +28,8 @@ STABLE_TORCH_LIBRARY(torch_optim_cuda, library) {
       "float weight) -> ()");
   library.def(
       "lbfgs_advance_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!) vectors, Tensor(c!) machine, "
-      "Tensor(d!)[] history, Tensor(e!) gram, Tensor(f!) scales, float loss, Tensor? loss_tensor, "
+      "Tensor(d!)[] history, Tensor(e!) gram, Tensor(f!) scales, Tensor(g!)? report, "
+      "float loss, Tensor? loss_tensor, "
       "float loss_epsilon, int phase, bool move, float lr, int max_iter, int? max_eval, "
       "float? tolerance_grad, float? tolerance_change, bool line_search, bool maximize) -> ()");
   library.def("lbfgs_move_(Tensor(a!)[] params, Tensor vectors, Tensor machine) -> ()");

@@ -49,13 +49,13 @@ class Run:
         counts = int(report.iterations), int(report.evaluations)
         return Result(self._params, loss, report.grad_norm, *counts, status in CONVERGED, status)
 
-    def _evaluate(self, closure: Closure, phase: Phase, *, move: bool) -> Any:
+    def _evaluate(self, closure: Closure, phase: Phase, *, move: bool, wait: bool = True) -> Any:
         # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
         torch.clear_autocast_cache()
         returned = closure()
         loss = loss_of(returned, self._device)
         grads = gradients_of(self._params)
-        self._solver.advance(self._params, grads, loss, phase, self._settings, move=move)
+        self._solver.advance(self._params, grads, loss, phase, self._settings, move=move, wait=wait)
         return returned
 
     def enter(self, closure: Closure) -> Any:
@@ -115,7 +115,7 @@ class Run:
             return earlier
 
         def work() -> None:
-            loss = self._evaluate(closure, Phase.TRIAL, move=self._callback is None)
+            loss = self._evaluate(closure, Phase.TRIAL, move=self._callback is None, wait=False)
             if not (isinstance(loss, Tensor) and loss.is_cuda):
                 raise RuntimeError("it must return the loss as a CUDA tensor")
 
