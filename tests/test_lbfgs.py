@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import pytest
 import torch
@@ -275,7 +276,7 @@ def test_bad_closure_is_named(device, earlier_steps, closure, error, message):
         ("lr", float("nan")),
         ("max_iter", -1),
         ("max_eval", 0),
-        ("tolerance_grad", -1),
+        ("tolerance_grad", "small"),
         ("tolerance_change", float("nan")),
         ("history_size", 0),
         ("line_search_fn", "armijo"),
@@ -286,6 +287,63 @@ def test_bad_closure_is_named(device, earlier_steps, closure, error, message):
 def test_bad_option(name, value):
     with pytest.raises(ValueError, match=f"LBFGS: {name} must be"):
         valley("cpu", **{name: value})
+
+
+def test_loose_numbers_that_torch_takes():
+    fit = valley(
+        "cpu", max_iter=float("inf"), max_eval=1.25 * 50, tolerance_grad=-1, tolerance_change=-1
+    )
+    assert fit.step().evaluations <= 62
+    assert fit.x.tolist() == pytest.approx([1, 1])
+
+
+def test_closure_that_does_not_refresh_the_gradients_is_named(device):
+    fit = valley(device, max_iter=200)
+
+    def never_zeroes():
+        loss = rosenbrock(fit.x)
+        loss.backward()
+        return loss
+
+    with pytest.raises(RuntimeError, match="must call zero_grad"):
+        fit.optimizer.step(never_zeroes)
+    fit.closure()
+    with pytest.raises(RuntimeError, match="must call backward"):
+        fit.optimizer.step(lambda: rosenbrock(fit.x).item())
+
+
+def test_stalled_run_goes_on_when_the_problem_changes(device):
+    fit = Fit(None, [0.0], device)
+    for bound, expected in ((1, 1), (1, 1), (5, 3)):
+        fit.function = lambda x, bound=bound: (x.data.clamp_(0, bound), (x - 3) ** 2)[1]
+        fit.step()
+        assert fit.x.item() == pytest.approx(expected)
+
+
+def test_unevaluated_fixed_step_is_taken_back_if_the_closure_raises_there(device):
+    fit = Fit(lambda x: 10 * x - math.log(x.item()), [0.5], device, max_eval=1, line_search_fn=None)
+    fit.step()
+    with pytest.raises(ValueError, match=r"math domain error|positive input"):
+        fit.step()
+    assert fit.x.item() == 0.5
+
+
+def test_callback_draws_fresh_random_numbers(device):
+    draws = []
+
+    def draw(_=None):
+        draws.append(torch.rand(1, device=device).item())
+
+    fit = Fit(
+        lambda x: rosenbrock(x) + torch.rand(1, device=device),
+        [-1.2, 1],
+        device,
+        max_iter=5,
+        callback=draw,
+    )
+    fit.step()
+    draw()
+    assert len(set(draws)) == 6
 
 
 def test_settings_that_cannot_work():

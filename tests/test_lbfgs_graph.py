@@ -31,7 +31,9 @@ def test_graph_equals_the_eager_loop(cuda_graph, options):
         expected, found = eager.step(), graphed.step()
         assert repr(found) == repr(expected)
         assert_same(graphed.x, eager.x)
-    assert graphed.calls <= 6
+        if found.status == "max_iter":
+            assert_same(graphed.x.grad, eager.x.grad)
+    assert graphed.calls <= 8
 
 
 def test_after_adam_with_dropout_and_new_batches():

@@ -18,6 +18,7 @@ F32, F64 = torch.float32, torch.float64
     [
         (lambda x: x.exp() - 2 * x, -6, F32, {}, math.log(2)),
         (lambda x: 5 * x - 10**0.5 * x.sqrt(), 0.5, F64, {"line_search_fn": None}, 0.1),
+        (lambda x: x.exp() - 2 * x, -4, F32, {"line_search_fn": None}, math.log(2)),
         (lambda x: 10 * x - x.log(), 0.5, F64, {}, 0.1),
         (lambda x: 10 * x - x.log(), 0.5, F32, {}, 0.1),
         (lambda x: 1e20 * (x - 3) ** 2, 2.9, F32, {}, 3),
@@ -60,6 +61,20 @@ def test_noise_in_the_loss_is_learnt(device):
     )
     fit.solve()
     assert fit.x.tolist() == pytest.approx([1, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "first", "last"), [(F32, 2000, 2020), (F64, 1.7e9, 1.717e9)])
+def test_line_through_years_or_timestamps(device, dtype, first, last):
+    t, y = (
+        torch.linspace(*ends, 100, dtype=dtype, device=device) for ends in ((first, last), (3, 5))
+    )
+    fit = Fit(lambda w: (w[0] * t + w[1] - y).square().mean(), [0, 0], device, dtype)
+    assert fit.solve().loss < 1e-6
+
+
+def test_steps_of_one_iteration_converge_as_one_long_step_does(device):
+    short, long = valley(device, max_iter=1), valley(device, max_iter=100)
+    assert short.solve().loss == long.solve().loss
 
 
 @pytest.mark.parametrize("history", [10, 100])
@@ -110,7 +125,6 @@ def test_wrong_gradient_fails_and_keeps_the_start(device):
     for _ in range(2):
         result = fit.step()
         assert (result.status, result.converged) == ("line_search_failed", False)
-    assert result.evaluations == 1  # Nothing has changed, so the search is not repeated.
     assert fit.x.tolist() == pytest.approx([1, 2], rel=1e-6)
 
 

@@ -13,6 +13,7 @@ from . import _ops
 _PADDING = 32
 _MACHINE_DOUBLES = 64
 _POINT, _GRADIENT, _DIRECTION, _VECTORS = 0, 1, 4, 5
+_UNSEEN = 2
 
 
 class Phase(IntEnum):
@@ -179,6 +180,14 @@ class Solver:
         """Puts the parameters back at the last accepted point."""
         self.set_fields(step=0)
         self.move(params)
+
+    def stands_at_unseen_point(self, params: Sequence[Tensor]) -> bool:
+        """Whether the parameters are still where a fixed step put them without an evaluation."""
+        if self.report().pending != _UNSEEN:
+            return False
+        intended = [torch.empty_like(param) for param in params]
+        self.move(intended)
+        return all(map(torch.equal, intended, params))
 
     def add_pair(self, step: Tensor, change: Tensor) -> None:
         """Before the first evaluation. A zero step asks for the direction at gradient `change`."""

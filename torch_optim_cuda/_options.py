@@ -36,6 +36,10 @@ def integer(least: int, below: float = math.inf) -> Option:
     )
 
 
+def at_least(least: float) -> Option:
+    return _number(f"a number of at least {least}", lambda x: x >= least)
+
+
 def either(option: Option, *values: str | None) -> Option:
     return Option(
         " or ".join([*map(repr, values), option.expected]),
@@ -57,6 +61,7 @@ def pair(option: Option) -> Option:
 
 
 FLAG = one_of(True, False)
+FINITE = _number("a finite number", math.isfinite)
 NON_NEGATIVE = _number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
 POSITIVE = _number("a finite number above 0", lambda x: 0 < x < math.inf)
 LIMIT = either(_number("a number above 0", lambda x: x > 0), None)

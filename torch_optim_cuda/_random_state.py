@@ -1,5 +1,6 @@
 """Saves the global random generators, so that a closure can draw the same numbers again."""
 
+import copy
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -44,6 +45,12 @@ class RandomState:
     def forget_unused(self) -> None:
         """Makes `restore` cheap, by dropping the generators that have not been drawn from."""
         self._saved = [saved for saved in self._saved if not _same(saved.state, saved.get())]
+
+    def now(self) -> "RandomState":
+        """The present state of the same generators."""
+        other = copy.copy(self)
+        other._saved = [saved._replace(state=saved.get()) for saved in self._saved]
+        return other
 
     def restore(self) -> None:
         for saved in self._saved:

@@ -1,6 +1,6 @@
 """The L-BFGS optimizer class."""
 
-import weakref
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
@@ -12,12 +12,12 @@ from torch.optim.optimizer import ParamsT
 
 from .._lbfgs_solver import Settings
 from .._optimizer import Closure, FusedOptimizer, Group, State, all_params
-from .._options import FLAG, NON_NEGATIVE, Option, either, integer, one_of
+from .._options import FINITE, FLAG, NON_NEGATIVE, Option, at_least, either, integer, one_of
 from .._tensors import first_positions, is_capturing
 from . import graph, state
-from .evaluation import gradients_of
 from .result import Result
 from .run import Callback, Captured, Run
+from .stale_gradients import are_gradients, is_suspicious, require_fresh_gradients, weak_gradients
 
 
 class LBFGS(FusedOptimizer):
@@ -52,10 +52,11 @@ class LBFGS(FusedOptimizer):
 
     _options: ClassVar[dict[str, Option]] = {
         "lr": NON_NEGATIVE,
-        "max_iter": integer(0),
-        "max_eval": either(integer(1), None),
-        "tolerance_grad": either(NON_NEGATIVE, None),
-        "tolerance_change": either(NON_NEGATIVE, None),
+        "max_iter": at_least(0),
+        "max_eval": either(at_least(1), None),
+        # Scripts pass -1 to turn a tolerance off.
+        "tolerance_grad": either(FINITE, None),
+        "tolerance_change": either(FINITE, None),
         "history_size": integer(1, 2**20),
         "line_search_fn": one_of("strong_wolfe", None),
         "maximize": FLAG,
@@ -134,11 +135,12 @@ class LBFGS(FusedOptimizer):
         entry = self.state[params[0]]
         new_pairs = min(settings.max_iter, settings.max_eval or settings.max_iter)
         run = Run(state.prepare(entry, params, group, new_pairs), params, settings, self.callback)
-        standing = [None if param.grad is None else weakref.ref(param.grad) for param in params]
+        standing = weak_gradients(params)
         self.result = None
         try:
             with self._stream_for(group, params[0].device):
                 loss = run.enter(closure)
+                entered = weak_gradients(params)
                 if run.running and group["cuda_graph"]:
                     if isinstance(loss, Tensor):
                         graph.renew_accumulators(loss)
@@ -158,10 +160,15 @@ class LBFGS(FusedOptimizer):
                 entry["func_evals"] += int(run.report.evaluations)
                 entry["n_iter"] += int(run.report.searches)
         result = run.result()
-        if result.iterations == 0 and all(
-            param.grad is (grad and grad()) for param, grad in zip(params, standing, strict=True)
+        # Only a closure that never replaces `.grad` can have left gradients that are not its own.
+        reused = are_gradients(entered if result.evaluations > 1 else standing, params)
+        if (
+            reused
+            and is_suspicious(result)
+            and result.evaluations < (settings.max_eval or math.inf)
         ):
-            _require_backward(closure, params, result)
+            entry["func_evals"] += 1
+            require_fresh_gradients(closure, params)
         self.result = result
         return loss
 
@@ -190,34 +197,22 @@ class LBFGS(FusedOptimizer):
 
 
 def _settings(group: Group) -> Settings:
-    line_search, max_eval = group["line_search_fn"] is not None, group["max_eval"]
+    line_search = group["line_search_fn"] is not None
+    # torch takes any number for a count, such as 1e3 or infinity.
+    max_iter = int(min(group["max_iter"], 2**53))
+    max_eval = group["max_eval"] and int(min(group["max_eval"], 2**53))
     if max_eval is None and not line_search:
-        # torch's limit, with room to look at the last point.
-        max_eval = max(group["max_iter"] * 5 // 4, 2)
+        max_eval = max(max_iter * 5 // 4, 2)  # torch's limit, with room to look at the last point.
     tolerances = (group[name] for name in ("tolerance_grad", "tolerance_change"))
-    tolerance_grad, tolerance_change = (None if t is None else float(t) for t in tolerances)
+    tolerance_grad, tolerance_change = (
+        None if t is None else max(float(t), 0.0) for t in tolerances
+    )
     return Settings(
         float(group["lr"]),
-        group["max_iter"],
+        max_iter,
         max_eval,
         tolerance_grad,
         tolerance_change,
         line_search,
         group["maximize"],
     )
-
-
-def _require_backward(closure: Closure, params: list[Tensor], result: Result) -> None:
-    """Gradients that were only zeroed, or left from earlier, must not pass for a result."""
-    if result.grad_norm != 0 and result.status != "line_search_failed":
-        return
-    grads = [param.grad for param in params]
-    try:
-        for param in params:
-            param.grad = None
-        loss = closure()
-        if getattr(loss, "requires_grad", False):
-            gradients_of(params)
-    finally:
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad

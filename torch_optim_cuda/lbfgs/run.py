@@ -23,6 +23,7 @@ class Captured(NamedTuple):
     """Everything else that the graph has baked in and that we can see."""
     memory: list[Any]
     """Keeps alive what the graph uses outside its own pool."""
+    grads: list[Tensor | None]
 
 
 class Run:
@@ -34,6 +35,7 @@ class Run:
         self._device = params[0].device
         # A line search needs one function, so dropout must draw the same masks throughout a step.
         self._random_state = RandomState(params) if settings.line_search else None
+        self._after_callback: RandomState | None = None
         self._status: str | None = None
         self.report: Report | None = None
 
@@ -98,12 +100,21 @@ class Run:
                     self._status = "stopped_by_callback"
                     self._solver.set_fields(step=0)
                 self._solver.move(self._params)
+        self._resume_random_stream()
 
     def _wants_to_stop(self, callback: Callback) -> bool:
+        self._resume_random_stream()
         try:
             return bool(callback(self.result()))
         except StopIteration:
             return True
+        finally:
+            self._after_callback = self._random_state and self._random_state.now()
+
+    def _resume_random_stream(self) -> None:
+        """The closure repeats its draws, but the callback and what follows the step must not."""
+        if self._after_callback is not None:
+            self._after_callback.restore()
 
     def capture(self, closure: Closure, earlier: Captured | None, *, reuse: bool) -> Captured:
         tensors = self._solver.tensors
@@ -112,6 +123,8 @@ class Run:
         layouts = [(tensor.data_ptr(), tensor.stride(), tensor.dtype) for tensor in memory]
         key = self._settings, self._callback is None, layouts
         if reuse and earlier is not None and (earlier.closure, earlier.key) == (closure, key):
+            for param, grad in zip(self._params, earlier.grads, strict=True):
+                param.grad = grad
             return earlier
 
         def work() -> None:
@@ -122,10 +135,12 @@ class Run:
         memory += [param.grad for param in self._params]
         # The last graph's memory pool serves the next, or every step would allocate a new one.
         recorded = graph.capture(work, earlier and earlier.graph.pool())
-        return Captured(recorded, closure, key, memory + [param.grad for param in self._params])
+        return Captured(recorded, closure, key, memory, [param.grad for param in self._params])
 
     def abort(self) -> None:
         """After an exception: the parameters go back to the last accepted point."""
         if self.report is not None:
             self._solver.retreat(self._params)
             self.report = self._solver.report()
+        elif self._solver.stands_at_unseen_point(self._params):
+            self._solver.retreat(self._params)

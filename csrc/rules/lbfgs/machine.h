@@ -102,6 +102,7 @@ struct Machine {
   double fine_step;      // Likewise.
   double decrease;       // That the gradient predicted for the last iteration.
   double sensitivity;
+  double first_grad;
   LineSearch search;
 
   TOC_INLINE void evaluate(const Settings& settings, double value, const double* measures) {
@@ -171,11 +172,11 @@ struct Machine {
 
   TOC_INLINE void enter(const Settings& settings, double value, const double* measures,
                         bool finite) {
-    const double ended = status;
+    const bool was_cut_short = is(status, kIterationLimit) || is(status, kEvaluationLimit);
+    const bool had_stalled = is(status, kPrecisionLimit);
     status = kRunning;
     evaluations = 1;
-    iterations = searches = idle = 0;
-    relative_step = fine_step = INFINITY;
+    iterations = searches = 0;
     if (!finite && pending == 2) {
       pending = 0;
       searches = 1;
@@ -185,19 +186,35 @@ struct Machine {
       status = kNonFiniteStart;
       return;
     }
-    const bool unchanged = value == loss && measures[kSs] == 0 && measures[kYy] == 0;
-    if (unchanged && (is(ended, kPrecisionLimit) || is(ended, kSearchFailed))) {
-      status = ended;
-      searches = 1;
-      return;
+    // The same loss as before is taken for the same problem, so short steps converge as one long.
+    const bool same = value == loss;
+    if (!same) retry_step = at_most(retry_step, settings.lr);
+    if (!same || !was_cut_short) {
+      lowest_loss = lowest_grad = relative_step = fine_step = INFINITY;
     }
-    if (!unchanged) retry_step = at_most(retry_step, settings.lr);
-    lowest_loss = lowest_grad = INFINITY;
+    const double idle_so_far = same && was_cut_short ? idle : 0;
     record(value, measures);
+    idle = idle_so_far;
     commit(settings, measures, pending != 0);
+    if (same && had_stalled && is_insensitive(settings) && grad_norm > 0) {
+      searches = 1;
+      return stop(kPrecisionLimit);
+    }
     if (grad_norm <= at_least(settings.tolerance_grad, 0.0)) return stop(kSmallGradient);
     if (settings.max_iter < 1 || settings.lr == 0) return stop(kIterationLimit);
     begin_iteration(settings);
+  }
+
+  [[nodiscard]] TOC_INLINE bool is_insensitive(const Settings& settings) const {
+    return sensitivity <= at_least(1e-4 * std::abs(loss), 1e3 * rounding(settings));
+  }
+
+  // A run that can go no further has converged if the gradient has all but gone, or if it sits in
+  // a kink. Otherwise the gradient does not belong to the loss.
+  [[nodiscard]] TOC_INLINE Status stalled(const Settings& settings, bool in_kink) const {
+    const bool settled =
+        is_insensitive(settings) || grad_norm <= (in_kink ? 10 : 1e-2) * first_grad;
+    return settled ? kPrecisionLimit : kSearchFailed;
   }
 
   // The default test, which no scaling of the loss can change. The next step must be short, but so
@@ -205,8 +222,9 @@ struct Machine {
   // parameters, or else be about to vanish, as that of an exact fit does.
   [[nodiscard]] TOC_INLINE bool has_converged(const Settings& settings, double slope) const {
     const double shrink = at_least(std::sqrt(-slope / decrease), 0.01);
+    // With few pairs, a flat direction may not have been felt yet.
     const bool insensitive =
-        sensitivity <= at_least(1e-4 * std::abs(loss), 1e4 * rounding(settings));
+        pairs < 4 ? sensitivity <= 1e-8 * std::abs(loss) : is_insensitive(settings);
     const bool vanishing = -slope >= loss && -slope <= 4 * loss;
     return pairs > 0 && ((insensitive && shrink * relative_step <= 1e-6) ||
                          (vanishing && shrink * fine_step <= 1e-7));
@@ -227,7 +245,7 @@ struct Machine {
     const Verdict verdict = search.judge(trial, settings.max_eval - evaluations);
     if (verdict == Verdict::kAccept) return accept(settings, value, measures);
     if (verdict == Verdict::kContinue) return try_step(settings, search.next);
-    if (pairs == 0) return stop(search.surrounds_minimum() ? kPrecisionLimit : kSearchFailed);
+    if (pairs == 0) return stop(stalled(settings, search.surrounds_minimum()));
     const double last_gamma = gamma;
     drop_history(settings);
     gamma = at_most(gamma, last_gamma);
@@ -268,11 +286,17 @@ struct Machine {
     iterations += 1;
     has_moved = 1;
     noise *= 0.9;
+    // Out of a narrow valley the steps grow from next to nothing, long before the loss shows it.
+    const bool still =
+        measures[kRelativeStep] < at_most(100 * settings.epsilon, 1.5 * relative_step);
     relative_step = measures[kRelativeStep];
     fine_step = measures[kFineStep];
     decrease = -measures[kPredicted];
     record(value, measures);
-    const Status ending = ending_after(settings, std::abs(change), measures);
+    const Status ending = ending_after(settings, std::abs(change), still, measures);
+    // A wild point can leave a history whose steps round to nothing, and that nothing would
+    // replace.
+    if (measures[kStepMax] == 0 && !settings.follows_torch()) pairs = oldest = 0;
     if (ending != kRunning && !settings.line_search) {
       // As in torch, the pair is formed with the gradient that the next step starts from.
       pending = 1;
@@ -293,16 +317,17 @@ struct Machine {
     lowest_grad = at_most(lowest_grad, grad_norm);
     largest_param = at_least(largest_param, measures[kParamMax]);
     sensitivity = measures[kSensitivity];
+    if (first_grad == 0) first_grad = grad_norm;
   }
 
-  TOC_INLINE Status ending_after(const Settings& settings, double change, const double* measures) {
+  TOC_INLINE Status ending_after(const Settings& settings, double change, bool still,
+                                 const double* measures) {
     if (grad_norm <= at_least(settings.tolerance_grad, 0.0)) return kSmallGradient;
     if (settings.tolerance_change >= 0) {
       if (measures[kStepMax] <= settings.tolerance_change) return kSmallStep;
       if (change < settings.tolerance_change) return kSmallChange;
-    } else if (settings.line_search &&
-               idle >= (relative_step < 100 * settings.epsilon ? kPatienceWhenStill : kPatience)) {
-      return kPrecisionLimit;
+    } else if (settings.line_search && idle >= (still ? kPatienceWhenStill : kPatience)) {
+      return stalled(settings, true);
     }
     if (iterations >= settings.max_iter) return kIterationLimit;
     return evaluations >= settings.max_eval ? kEvaluationLimit : kRunning;

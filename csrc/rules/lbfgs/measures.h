@@ -16,7 +16,7 @@ enum Measure : uint8_t {
   kYy,
   kGg,
   kGradSum,      // Σ|g|
-  kSensitivity,  // Σ|g|·(|θ| + the typical size)
+  kSensitivity,  // Σ|g|·(|θ| + 1)
   // Maxima.
   kGradMax,
   kStepMax,

@@ -103,7 +103,6 @@ struct MeasureTrial : Measures {
     const Real s = x - accepted_point;
     const Real y = g - accepted_grad;
     const double d = as_intended ? direction : 0;
-    const Real size = std::abs(x) + typical_size;
     point = x;
     gradient = g;
 
@@ -115,13 +114,13 @@ struct MeasureTrial : Measures {
     totals.add(kYy, double{y} * y);
     totals.add(kGg, double{g} * g);
     totals.add(kGradSum, std::abs(double{g}));
-    totals.add(kSensitivity, std::abs(double{g}) * size);
+    totals.add(kSensitivity, std::abs(double{g}) * (std::abs(x) + 1));
     totals.raise(kGradMax, std::abs(g));
     totals.raise(kStepMax, std::abs(s));
     totals.raise(kChangeMax, std::abs(y));
     totals.raise(kParamMax, std::abs(x));
     totals.raise(kFineStep, std::abs(s) / (std::abs(x) + Real(1e-4) * typical_size));
-    totals.raise(kRelativeStep, std::abs(s) / size);
+    totals.raise(kRelativeStep, std::abs(s) / (std::abs(x) + typical_size));
   }
 };
 

@@ -1,0 +1,51 @@
+"""Catches a closure that forgets `zero_grad` or `backward`, once a step has ended oddly."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._optimizer import Closure
+from .result import Result
+
+WeakGradients = list[weakref.ref[Tensor] | None]
+
+
+def weak_gradients(params: Sequence[Tensor]) -> WeakGradients:
+    return [None if param.grad is None else weakref.ref(param.grad) for param in params]
+
+
+def are_gradients(earlier: WeakGradients, params: Sequence[Tensor]) -> bool:
+    pairs = zip(earlier, params, strict=True)
+    return all(param.grad is (grad and grad()) for grad, param in pairs)
+
+
+def is_suspicious(result: Result) -> bool:
+    if result.status == "precision_limit":
+        return result.evaluations > 1
+    return result.status == "line_search_failed" or (result.grad_norm == result.iterations == 0)
+
+
+def require_fresh_gradients(closure: Closure, params: Sequence[Tensor]) -> None:
+    """Calls the closure with NaN in every gradient, and sees whether that is overwritten."""
+    dense = [p.grad for p in params if p.grad is not None and p.grad.layout == torch.strided]
+    poisoned = [grad.detach() for grad in dense if 0 not in grad.stride()]
+    reached: list[Tensor] = []
+    hooks = [param.register_hook(reached.append) for param in params if param.requires_grad]
+    try:
+        for grad in poisoned:
+            grad.fill_(float("nan"))
+        loss = closure()
+        grads = [p.grad for p in params if p.grad is not None and p.grad.layout == torch.strided]
+        stale = any(grad.isnan().all() for grad in grads if grad.numel() > 0)
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for grad in poisoned:
+            grad.nan_to_num_(0)
+    only_zeroed = getattr(loss, "requires_grad", False) and not any(grad.any() for grad in grads)
+    if not reached and (stale or only_zeroed):
+        raise RuntimeError("LBFGS: the closure computes no gradient. It must call backward().")
+    if stale:
+        raise RuntimeError("LBFGS: the closure adds to old gradients. It must call zero_grad().")
