@@ -31,7 +31,7 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
       });
 }
 
-namespace cpu {
+namespace {
 
 // One running total for each vector lane, which fixes the order of the sums on any processor.
 template <class Rule>
@@ -51,17 +51,17 @@ struct Lanes {
   double values[Rule::kTotals][kCount] = {};
 };
 
-}  // namespace cpu
+}  // namespace
 
 template <class Rule>
 void reduce_elements(const Context& context, const typename Rule::Options& options,
                      const Batch<Rule>& batch, Partials& partials) {
-  using Totals = cpu::Lanes<Rule>::Totals;
-  constexpr int kLanes = cpu::Lanes<Rule>::kCount;
+  using Totals = Lanes<Rule>::Totals;
+  constexpr int kLanes = Lanes<Rule>::kCount;
   const cpu::Shares shares(batch);
   Vector<std::array<double, Rule::kTotals>> of_share(shares.count());
   cpu::for_each_share(context, shares.count(), [&](int64_t share) {
-    cpu::Lanes<Rule> lanes;
+    Lanes<Rule> lanes;
     shares.for_each_range(
         share, [](const Task<Rule>&) { return cpu::kChunk; },
         [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {

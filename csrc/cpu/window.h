@@ -19,7 +19,6 @@ class Window {
   using Walk = Batch<Rule>::Walk;
 
   // The buffer is written before it is read; clearing it would cost as much as a small tensor.
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init)
   Window(const Rule::Options& options, const Task<Rule>& task, const Walk* dims)
       : options_(options),
         task_(task),

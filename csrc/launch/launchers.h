@@ -25,7 +25,7 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
 struct Partials {
   static constexpr int kMost = 1024;
 
-  double* data;
+  double* data = nullptr;
   int used = 0;
 };
 

@@ -26,7 +26,7 @@ struct History {
     int part = 0;
     while (slot >= ends[part]) ++part;
     return static_cast<Stored*>(parts[part]) +
-           (slot - (part > 0 ? ends[part - 1] : 0)) * 2 * length;
+           2 * length * (slot - (part > 0 ? ends[part - 1] : 0));
   }
 };
 

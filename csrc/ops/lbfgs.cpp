@@ -187,8 +187,7 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
       .max_eval = max_eval ? static_cast<double>(*max_eval) : INFINITY,
       .tolerance_grad = tolerance(call.name("tolerance_grad"), tolerance_grad),
       .tolerance_change = tolerance(call.name("tolerance_change"), tolerance_change),
-      .epsilon = epsilon,
-      .loss_epsilon = std::max(loss_epsilon, epsilon)};
+      .precision = {epsilon, std::max(loss_epsilon, epsilon)}};
   void* report_memory = report ? host_report(call, *report) : nullptr;
   call.require_disjoint();
 

@@ -89,7 +89,7 @@ struct AdaHessian {
     const Real weight = load_weight(param, compensation...);
     const Real curvature = perturbation.curvature(param, widen(measured), grad);
     // A perturbation that has left the loss's domain says nothing, so the element waits.
-    const bool skipped = o.skip_non_finite & !is_finite(curvature) & is_finite(widen(grad));
+    const bool skipped = o.skip_non_finite && !is_finite(curvature) && is_finite(widen(grad));
 
     exp_avg = o.first.blend(exp_avg, o.grad_sign * widen(grad));
     const Real blended = o.second.blend(exp_hessian_diag_sq, curvature * curvature);

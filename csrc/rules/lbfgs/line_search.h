@@ -83,20 +83,24 @@ struct LineSearch {
 
     const bool stuck = was_bracketed && (!trial.moved || high.step - low.step <= 1e-3 * low.step);
     const bool enough = best_step > 0 && (spare <= 1 || bracketed_trials >= kTrialsToSettle);
-    if (stuck || enough || trials >= kMostTrials ||
-        !(trial.start_slope < 0 || std::isnan(point.value))) {
-      if (is_best || (decreased && spare < 1)) return Verdict::kAccept;
-      if (best_step == 0) return Verdict::kFail;
-      settling = 1;
-      next = best_step;
-    } else {
-      next = high.step == 0 ? extrapolate(previous)
-                            : interpolate(was_bracketed && high.step - low.step > 0.7 * old_width);
-    }
+    const bool uphill = !(trial.start_slope < 0) && !std::isnan(point.value);
+    if (stuck || enough || uphill || trials >= kMostTrials)
+      return settle(is_best || (decreased && spare < 1));
+    const bool creeping = was_bracketed && high.step - low.step > 0.7 * old_width;
+    next = high.step == 0 ? extrapolate(previous) : interpolate(creeping);
     return Verdict::kContinue;
   }
 
  private:
+  // Ends the search without the curvature condition.
+  TOC_INLINE Verdict settle(bool take_trial) {
+    if (take_trial) return Verdict::kAccept;
+    if (best_step == 0) return Verdict::kFail;
+    settling = 1;
+    next = best_step;
+    return Verdict::kContinue;
+  }
+
   [[nodiscard]] TOC_INLINE double extrapolate(const Point& previous) const {
     const double gained = low.slope - previous.slope;
     if (!(gained > 0)) return low.step * (gained == 0 ? 100 : 4);

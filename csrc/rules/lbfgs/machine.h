@@ -10,6 +10,7 @@
 
 #include "rules/lbfgs/line_search.h"
 #include "rules/lbfgs/measures.h"
+#include "rules/lbfgs/progress.h"
 #include "rules/numeric.h"
 
 namespace toc::lbfgs {
@@ -42,8 +43,7 @@ struct Settings {
   double max_eval;
   double tolerance_grad;    // Negative for the scale-free default.
   double tolerance_change;  // Likewise.
-  double epsilon;           // Of the arithmetic on the parameters.
-  double loss_epsilon;
+  Precision precision;
 
   [[nodiscard]] TOC_INLINE bool follows_torch() const {
     return !line_search && tolerance_change >= 0;
@@ -56,12 +56,9 @@ TOC_INLINE int index_of(double value, int most) {
 }
 
 // Every field is a double, so that the machine is a float64 tensor to Python and to a checkpoint.
-// The order is part of the checkpoint format: add fields at the end.
+// The order, within Progress too, is part of the checkpoint format: add fields at the end.
 struct Machine {
   static constexpr int kStoredDoubles = 64;
-  // Iterations in a row that may bring neither a lower loss nor a smaller gradient.
-  static constexpr int kPatience = 50;
-  static constexpr int kPatienceWhenStill = 5;  // While the steps are down to rounding.
 
   // The report on the present step. torch_optim_cuda/_lbfgs_solver.py reads these by position.
   double status;
@@ -93,16 +90,7 @@ struct Machine {
   double grad_squares;
   double grad_sum;
   double retry_step;  // Where a search that ran out of evaluations would have gone next.
-  double noise;       // Of the loss, relative to its size.
-  double lowest_loss;
-  double lowest_grad;
-  double idle;
-  double largest_param;
-  double relative_step;  // Of the last iteration, or infinite at the entry of a step.
-  double fine_step;      // Likewise.
-  double decrease;       // That the gradient predicted for the last iteration.
-  double sensitivity;
-  double first_grad;
+  Progress progress;
   LineSearch search;
 
   TOC_INLINE void evaluate(const Settings& settings, double value, const double* measures) {
@@ -131,7 +119,7 @@ struct Machine {
       return stop(kSmallChange);
     }
     if (settings.tolerance_grad < 0 && settings.tolerance_change < 0 &&
-        has_converged(settings, slope)) {
+        progress.has_converged(settings.precision, loss, slope, pairs)) {
       return stop(kSmallStep);
     }
     step = retry_step > 0 ? retry_step : settings.lr;
@@ -151,11 +139,6 @@ struct Machine {
     } else {
       gamma = has_moved != 0 ? 1 : at_most(1 / grad_sum, 1.0);
     }
-  }
-
-  // Below this size, a parameter's accuracy counts in absolute terms.
-  [[nodiscard]] TOC_INLINE double typical_size() const {
-    return largest_param > 1e-30 ? at_most(largest_param, 1.0) : 1;
   }
 
   [[nodiscard]] TOC_INLINE int pair_count(int capacity) const { return index_of(pairs, capacity); }
@@ -189,14 +172,11 @@ struct Machine {
     // The same loss as before is taken for the same problem, so short steps converge as one long.
     const bool same = value == loss;
     if (!same) retry_step = at_most(retry_step, settings.lr);
-    if (!same || !was_cut_short) {
-      lowest_loss = lowest_grad = relative_step = fine_step = INFINITY;
-    }
-    const double idle_so_far = same && was_cut_short ? idle : 0;
+    if (!same || !was_cut_short) progress.restart();
+    progress.note_point(value, measures);
     record(value, measures);
-    idle = idle_so_far;
     commit(settings, measures, pending != 0);
-    if (same && had_stalled && is_insensitive(settings) && grad_norm > 0) {
+    if (same && had_stalled && progress.is_insensitive(settings.precision, loss) && grad_norm > 0) {
       searches = 1;
       return stop(kPrecisionLimit);
     }
@@ -205,29 +185,9 @@ struct Machine {
     begin_iteration(settings);
   }
 
-  [[nodiscard]] TOC_INLINE bool is_insensitive(const Settings& settings) const {
-    return sensitivity <= at_least(1e-4 * std::abs(loss), 1e3 * rounding(settings));
-  }
-
-  // A run that can go no further has converged if the gradient has all but gone, or if it sits in
-  // a kink. Otherwise the gradient does not belong to the loss.
   [[nodiscard]] TOC_INLINE Status stalled(const Settings& settings, bool in_kink) const {
-    const bool settled =
-        is_insensitive(settings) || grad_norm <= (in_kink ? 10 : 1e-2) * first_grad;
-    return settled ? kPrecisionLimit : kSearchFailed;
-  }
-
-  // The default test, which no scaling of the loss can change. The next step must be short, but so
-  // are the first steps along a narrow valley. So the loss must also be insensitive to the
-  // parameters, or else be about to vanish, as that of an exact fit does.
-  [[nodiscard]] TOC_INLINE bool has_converged(const Settings& settings, double slope) const {
-    const double shrink = at_least(std::sqrt(-slope / decrease), 0.01);
-    // With few pairs, a flat direction may not have been felt yet.
-    const bool insensitive =
-        pairs < 4 ? sensitivity <= 1e-8 * std::abs(loss) : is_insensitive(settings);
-    const bool vanishing = -slope >= loss && -slope <= 4 * loss;
-    return pairs > 0 && ((insensitive && shrink * relative_step <= 1e-6) ||
-                         (vanishing && shrink * fine_step <= 1e-7));
+    return progress.has_settled(settings.precision, loss, grad_norm, in_kink) ? kPrecisionLimit
+                                                                              : kSearchFailed;
   }
 
   TOC_INLINE void back_off(const Settings& settings) {
@@ -237,7 +197,7 @@ struct Machine {
   }
 
   TOC_INLINE void search_line(const Settings& settings, double value, const double* measures) {
-    const Trial trial{.point = {step, change_of_loss(settings, value, measures),
+    const Trial trial{.point = {step, progress.change(settings.precision, loss, value, measures),
                                 std::isnan(value) ? NAN : measures[kSlope]},
                       .start_slope = measures[kStartSlope],
                       .predicted = measures[kPredicted],
@@ -252,28 +212,6 @@ struct Machine {
     new_direction = 1;
   }
 
-  [[nodiscard]] TOC_INLINE double rounding(const Settings& settings) const {
-    return at_least(noise, 4 * settings.loss_epsilon) * std::abs(loss);
-  }
-
-  // Where the loss's own difference is lost in rounding, the trapezoid rule on the two gradients
-  // stands in. Sufficient decrease then becomes Hager and Zhang's approximate Wolfe test.
-  TOC_INLINE double change_of_loss(const Settings& settings, double value, const double* measures) {
-    const double change = value - loss;
-    const double first = measures[kPredicted];
-    const double last = first + measures[kSy];
-    const double trapezoid = (first + last) / 2;
-    // A change far beyond what either slope allows shows how noisy the loss is.
-    const double excess = std::abs(change - trapezoid);
-    const double most = at_most(10 * std::sqrt(settings.loss_epsilon), 0.05) * std::abs(loss);
-    if (excess > 2 * at_least(std::abs(first), std::abs(last)) && excess <= most) {
-      noise = at_least(noise, 4 * excess / std::abs(loss));
-    }
-    // The rise counts from the lowest loss, so that tolerated rises cannot add up.
-    const double slack = rounding(settings);
-    return std::abs(change) <= slack && value <= lowest_loss + 2 * slack ? trapezoid : change;
-  }
-
   TOC_INLINE void try_step(const Settings& settings, double next) {
     step = next;
     if (evaluations < settings.max_eval) return;
@@ -285,15 +223,9 @@ struct Machine {
     const double change = value - loss;
     iterations += 1;
     has_moved = 1;
-    noise *= 0.9;
-    // Out of a narrow valley the steps grow from next to nothing, long before the loss shows it.
-    const bool still =
-        measures[kRelativeStep] < at_most(100 * settings.epsilon, 1.5 * relative_step);
-    relative_step = measures[kRelativeStep];
-    fine_step = measures[kFineStep];
-    decrease = -measures[kPredicted];
+    progress.note_iteration(settings.precision, value, measures);
     record(value, measures);
-    const Status ending = ending_after(settings, std::abs(change), still, measures);
+    const Status ending = ending_after(settings, std::abs(change), measures);
     // A wild point can leave a history whose steps round to nothing, and that nothing would
     // replace.
     if (measures[kStepMax] == 0 && !settings.follows_torch()) pairs = oldest = 0;
@@ -312,21 +244,15 @@ struct Machine {
   TOC_INLINE void record(double value, const double* measures) {
     loss = value;
     grad_norm = measures[kGradMax];
-    idle = loss < lowest_loss || grad_norm < lowest_grad ? 0 : idle + 1;
-    lowest_loss = at_most(lowest_loss, loss);
-    lowest_grad = at_most(lowest_grad, grad_norm);
-    largest_param = at_least(largest_param, measures[kParamMax]);
-    sensitivity = measures[kSensitivity];
-    if (first_grad == 0) first_grad = grad_norm;
   }
 
-  TOC_INLINE Status ending_after(const Settings& settings, double change, bool still,
-                                 const double* measures) {
+  [[nodiscard]] TOC_INLINE Status ending_after(const Settings& settings, double change,
+                                               const double* measures) const {
     if (grad_norm <= at_least(settings.tolerance_grad, 0.0)) return kSmallGradient;
     if (settings.tolerance_change >= 0) {
       if (measures[kStepMax] <= settings.tolerance_change) return kSmallStep;
       if (change < settings.tolerance_change) return kSmallChange;
-    } else if (settings.line_search && idle >= (still ? kPatienceWhenStill : kPatience)) {
+    } else if (settings.line_search && progress.is_idle()) {
       return stalled(settings, true);
     }
     if (iterations >= settings.max_iter) return kIterationLimit;
@@ -358,7 +284,7 @@ struct Machine {
   // sᵀy is the mean curvature along the step. The change of the loss adds the cubic term, and so
   // gives the curvature at the step's end, where the next one starts (Biggs, 1971).
   TOC_INLINE void weigh_pair(const Settings& settings, double change, const double* measures) {
-    if (!(measures[kSy] > 1e3 * rounding(settings))) return;
+    if (!(measures[kSy] > 1e3 * progress.rounding(settings.precision, loss))) return;
     const double beyond_trapezoid = measures[kPredicted] + measures[kSy] / 2 - change;
     y_weight = at_most(at_least(1 + 6 * beyond_trapezoid / measures[kSy], 0.25), 4.0);
   }

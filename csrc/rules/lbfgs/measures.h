@@ -25,12 +25,11 @@ enum Measure : uint8_t {
   kRelativeStep,  // max |s| / (|θ| + the typical size)
   kFineStep,      // The same with a far smaller typical size.
   kMeasureCount,
-  kFirstMaximum = kGradMax,
 };
 
 struct Measures {
   static constexpr int kTotals = kMeasureCount;
-  static constexpr int kSums = kFirstMaximum;
+  static constexpr int kSums = kGradMax;
 };
 
 }  // namespace toc::lbfgs

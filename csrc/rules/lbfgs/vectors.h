@@ -12,7 +12,7 @@ enum VectorIndex : uint8_t {
   kGradient = 1,
   kVectorsPerSet = 2,
   kDirection = 4,
-  kVectorCount
+  kVectorCount = 5
 };
 
 struct VectorOptions {
@@ -33,7 +33,7 @@ struct InSet : Kind {
     const Machine& machine = *options.machine;
     const int named = index_of(kSet == Set::kOrigin ? machine.origin : machine.accepted, 1);
     const int set = kSet == Set::kTrial ? 1 - named : named;
-    return static_cast<Kind::Value*>(data) + set * kVectorsPerSet * options.length;
+    return static_cast<Kind::Value*>(data) + options.length * set * kVectorsPerSet;
   }
 };
 
@@ -88,7 +88,7 @@ struct MeasureTrial : Measures {
   TOC_INLINE MeasureTrial(const Options& options, const PerTensor& /*per_tensor*/)
       : along{static_cast<Real>(options.machine->step)},
         grad_sign(static_cast<Real>(options.grad_sign)),
-        typical_size(static_cast<Real>(options.machine->typical_size())),
+        typical_size(static_cast<Real>(options.machine->progress.typical_size())),
         keep_unrounded(options.keep_unrounded) {}
 
   template <class Totals>
