@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
 #include "cpu/window.h"
 
@@ -31,37 +32,15 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
       });
 }
 
-namespace {
-
-// One running total for each vector lane, which fixes the order of the sums on any processor.
-template <class Rule>
-struct Lanes {
-  static constexpr int kCount = 16;
-
-  struct Totals {
-    Lanes& lanes;
-    int lane;
-
-    void add(int index, double value) const { lanes.values[index][lane] += value; }
-    void raise(int index, double value) const {
-      lanes.values[index][lane] = at_least(lanes.values[index][lane], value);
-    }
-  };
-
-  double values[Rule::kTotals][kCount] = {};
-};
-
-}  // namespace
-
 template <class Rule>
 void reduce_elements(const Context& context, const typename Rule::Options& options,
                      const Batch<Rule>& batch, Partials& partials) {
-  using Totals = Lanes<Rule>::Totals;
-  constexpr int kLanes = Lanes<Rule>::kCount;
+  using Totals = cpu::Lanes<Rule>::Totals;
+  constexpr int kLanes = cpu::Lanes<Rule>::kCount;
   const cpu::Shares shares(batch);
   Vector<std::array<double, Rule::kTotals>> of_share(shares.count());
   cpu::for_each_share(context, shares.count(), [&](int64_t share) {
-    Lanes<Rule> lanes;
+    cpu::Lanes<Rule> lanes;
     shares.for_each_range(
         share, [](const Task<Rule>&) { return cpu::kChunk; },
         [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {
