@@ -29,7 +29,12 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "dense": Suite("The update alone", "cuda", lambda _: dense.measure("cuda"), dense.table),
+    "dense": Suite(
+        "The update alone",
+        "cuda",
+        lambda args: dense.measure("cuda", compile_peer=args.compile_peer),
+        dense.table,
+    ),
     "dense-cpu": Suite(
         "The update alone, on the CPU", "cpu", lambda _: dense.measure("cpu"), dense.table
     ),
@@ -87,6 +92,9 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument(
         "--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist")
+    )
+    parser.add_argument(
+        "--compile-peer", action="store_true", help="also compile torch's Adadelta, for minutes"
     )
     args = parser.parse_args()
     if unusable := set(args.suites) - set(usable):

@@ -113,7 +113,7 @@ def check_against_torch(shapes: list[torch.Size], device: str) -> None:
     torch.testing.assert_close(results[1], results[0])
 
 
-def measure(device: str) -> Iterator[Row]:
+def measure(device: str, *, compile_peer: bool = False) -> Iterator[Row]:
     compiled(adahessian)(make_params([torch.Size([1])], device))()  # Loads the compiler.
     for workload, shapes in parameter_shapes().items():
         check_against_torch(shapes, device)
@@ -128,8 +128,7 @@ def measure(device: str) -> Iterator[Row]:
             for contender, build in builds.items():
                 copies = min(MOST_COPIES, int(CACHE_BYTES // traffic) + 1)
                 compiles = "compiled" in contender
-                # Tracing takes minutes for thousands of tensors, and torch's half a minute for 150.
-                if compiles and len(shapes) > 1000:
+                if compiles and (len(shapes) > 1000 or not (compile_peer or "ours" in contender)):
                     continue
                 torch.compiler.reset()
                 steps = [

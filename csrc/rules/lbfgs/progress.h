@@ -31,6 +31,7 @@ struct Progress {
   double relative_step;
   double fine_step;
   double decrease;  // As the gradient predicted it.
+  double age;       // Iterations in all.
 
   // Forgets the earlier iterations, as for a new batch.
   TOC_INLINE void restart() {
@@ -47,6 +48,7 @@ struct Progress {
   }
 
   TOC_INLINE void note_iteration(Precision precision, double loss, const double* measures) {
+    age += 1;
     noise *= 0.9;
     idle = loss < lowest_loss || measures[kGradMax] < lowest_grad ? 0 : idle + 1;
     // Out of a narrow valley the steps grow from next to nothing, long before the loss shows it.
@@ -86,7 +88,8 @@ struct Progress {
   }
 
   [[nodiscard]] TOC_INLINE bool is_idle() const {
-    return idle >= (still != 0 ? kPatienceWhenStill : kPatience);
+    // A run that has been slow all along may still be gaining, by less than its loss can show.
+    return idle >= at_least<double>(still != 0 ? kPatienceWhenStill : kPatience, age / 8);
   }
 
   [[nodiscard]] TOC_INLINE bool is_insensitive(Precision precision, double loss) const {
