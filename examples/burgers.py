@@ -88,7 +88,7 @@ def plot(
         axes.plot(x[row], reference[row], color="0.7", linewidth=4, label="exact")
         axes.plot(x[row], found[row], label="network")
         axes.set(xlabel="x", title=f"t = {t[row, 0]:.2f}")
-    slices[0].legend()
+    slices[0].legend(loc="lower left")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
 
