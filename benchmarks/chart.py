@@ -46,7 +46,7 @@ def draw(results: dict[str, dict], path: Path) -> None:
             name: statistics.median(row["seconds"] for row in rows if row["contender"] == name)
             for name in distinct(rows, "contender")
         }
-        panels.append(("L-BFGS, 1,000 iterations on Burgers' equation", "s", values))
+        panels.append(("L-BFGS, Burgers' equation", "s for 1,000 iterations", values))
     if panels:
         figure = Figure(figsize=(4.6 * len(panels), 2.4), layout="constrained")
         for axes, panel in zip(
