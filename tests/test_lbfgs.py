@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import torch_optim_cuda as toc
+from torch_optim_cuda.lbfgs.graph import renew_accumulators
 
 
 @pytest.mark.parametrize(
@@ -287,6 +288,16 @@ def test_bad_closure_is_named(device, earlier_steps, closure, error, message):
 def test_bad_option(name, value):
     with pytest.raises(ValueError, match=f"LBFGS: {name} must be"):
         valley("cpu", **{name: value})
+
+
+def test_accumulators_are_renewed_for_a_capture(device):
+    x = nn.Parameter(torch.ones(2, device=device))
+    loss, address = (x * x).sum(), x.data_ptr()
+    old = torch.autograd.graph.get_gradient_edge(x).node
+    renew_accumulators(loss)
+    renew_accumulators(1.0)
+    assert torch.autograd.graph.get_gradient_edge(x).node is not old
+    assert (x.data_ptr(), x.dtype) == (address, torch.float32)
 
 
 def test_loose_numbers_that_torch_takes():

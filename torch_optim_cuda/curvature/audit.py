@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
+from .._autograd import graph_nodes
 from .._optimizer import Closure, PerParam, evaluate
 from .._tensors import STATE_DTYPE
 from .probe import FULL_PRECISION, Probe
@@ -35,15 +36,7 @@ def _bits_in_use(grad: Tensor) -> Tensor:
 
 
 def _has_cast(loss: Any) -> bool:
-    waiting: list[Any] = [getattr(loss, "grad_fn", None)]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            if node.name() == "ToCopyBackward0":
-                return True
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return False
+    return any(node.name() == "ToCopyBackward0" for node in graph_nodes(loss))
 
 
 def is_nan(loss: Any) -> bool:

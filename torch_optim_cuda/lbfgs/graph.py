@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import graph_nodes
 from .._lbfgs_solver import Report, Settings, Solver
 
 # Replays between two looks at the machine. Two such runs are in flight, so the GPU never waits.
@@ -28,19 +29,13 @@ def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
         outer.wait_stream(stream)
 
 
-def renew_accumulators(loss: Tensor) -> None:
+def renew_accumulators(loss: object) -> None:
     """Makes autograd create new gradient accumulators for the leaves of the loss.
 
     While an earlier loss is still alive, as after a loop with Adam, the old ones stay tied to that
     loop's stream, and a capture cannot touch that. A change of dtype is what makes torch drop them.
     """
-    waiting: list[Any] = [loss.grad_fn]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) in seen:
-            continue
-        seen.add(node)
-        waiting += [parent for parent, _ in node.next_functions]
+    for node in graph_nodes(loss):
         if isinstance(leaf := getattr(node, "variable", None), Tensor):
             data = leaf.data
             leaf.data = data.new_empty(

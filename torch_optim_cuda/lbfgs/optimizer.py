@@ -142,8 +142,7 @@ class LBFGS(FusedOptimizer):
                 loss = run.enter(closure)
                 entered = weak_gradients(params)
                 if run.running and group["cuda_graph"]:
-                    if isinstance(loss, Tensor):
-                        graph.renew_accumulators(loss)
+                    graph.renew_accumulators(loss)
                     reuse = group["cuda_graph"] == "reuse"
                     self._captured = run.capture(closure, self._captured, reuse=reuse)
                     run.finish(closure, self._captured)
