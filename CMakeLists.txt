@@ -17,35 +17,43 @@ set(CMAKE_SKIP_RPATH ON)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-add_library(ops OBJECT
-  csrc/ops/adadelta.cpp csrc/ops/adahessian.cpp csrc/ops/call.cpp csrc/ops/curvature.cpp
-  csrc/ops/find_overlap.cpp csrc/ops/lbfgs.cpp csrc/ops/overlap.cpp csrc/ops/state.cpp
-  csrc/ops/tensor.cpp)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+list(FILTER op_sources EXCLUDE REGEX "backend_[a-z]+\\.cpp$")
+add_library(ops OBJECT ${op_sources})
 target_include_directories(ops SYSTEM PUBLIC ${TOC_TORCH_DIR}/include)
 target_compile_definitions(ops PUBLIC TORCH_TARGET_VERSION=0x020b000000000000)  # 2.11
 target_link_directories(ops PUBLIC ${TOC_TORCH_DIR}/lib)
 # libtorch brings in libtorch_cuda at run time, which a CPU-only torch cannot offer at build time.
 target_link_libraries(ops PUBLIC -Wl,--no-as-needed torch torch_cpu)
 
-function(add_operator_library name)
-  add_library(${name} MODULE ${ARGN})
-  target_link_libraries(${name} PRIVATE ops)
-  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".abi3.so")
+# A library is the ops, a back end's sources, and its launchers compiled for each list of rules.
+function(add_operator_library backend source_suffix header_suffix)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/${backend}/*.${source_suffix})
+  file(GLOB rule_lists CONFIGURE_DEPENDS csrc/instances/*.h)
+  foreach(rule_list ${rule_lists})
+    cmake_path(GET rule_list STEM name)
+    set(unit ${CMAKE_BINARY_DIR}/instances/${name}.${source_suffix})
+    file(CONFIGURE OUTPUT ${unit} CONTENT
+      "#include \"${backend}/launchers.${header_suffix}\"\n#include \"instances/${name}.h\"\n")
+    list(APPEND sources ${unit})
+    # Without contraction into FMA, an elementwise rule gives the same bits in every CPU loop.
+    set_property(SOURCE ${unit} PROPERTY COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+  endforeach()
+  add_library(_ops_${backend} MODULE csrc/ops/backend_${backend}.cpp ${sources})
+  target_link_libraries(_ops_${backend} PRIVATE ops)
+  set_target_properties(_ops_${backend} PROPERTIES PREFIX "" SUFFIX ".abi3.so")
 endfunction()
 
-add_operator_library(_ops_cpu
-  csrc/ops/schemas.cpp csrc/ops/backend_cpu.cpp csrc/cpu/launchers.cpp csrc/cpu/lbfgs.cpp)
+add_operator_library(cpu cpp h)
 # These let the rules vectorise with IEEE results intact. The limit lets GCC hoist a rule's
 # per-tensor branches.
 target_compile_options(_ops_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math
   $<$<CXX_COMPILER_ID:GNU>:--param=max-unswitch-insns=1000>)
-# Without contraction into FMA, an elementwise rule gives the same bits in every loop that runs it.
-set_property(SOURCE csrc/cpu/launchers.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_ops_cpu PRIVATE m)
 
 if(TOC_WITH_CUDA)
   enable_language(CUDA)
-  add_operator_library(_ops_cuda csrc/ops/backend_cuda.cpp csrc/cuda/launchers.cu csrc/cuda/lbfgs.cu)
+  add_operator_library(cuda cu cuh)
   target_compile_definitions(_ops_cuda PRIVATE USE_CUDA)
   target_compile_options(_ops_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0;--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>")

@@ -6,14 +6,12 @@ from harness import Twins, assert_same, every_optimizer
 from references import probe
 from torch import nn
 
-from torch_optim_cuda import _ops
-
 pytestmark = pytest.mark.xdist_group("large")
 
 
 def test_probe_past_two_to_the_31(device):
     signs = torch.empty(2**31 + 200, dtype=torch.bfloat16, device=device)
-    _ops.fill_probe_([signs], 0, torch.tensor(0, device=device), 0, [0], 1.0)
+    torch.ops.torch_optim_cuda.fill_probe_([signs], 0, torch.tensor(0, device=device), 0, [0], 1.0)
     assert_same(signs[2**31 :], probe((200,), first_block=2**24).to(signs))
 
 

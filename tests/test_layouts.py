@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 from references import probe
 from torch import nn
 
-from torch_optim_cuda import _ops
-
 pytestmark = pytest.mark.kernels
 
 SENTINEL = 77.0
@@ -91,7 +89,9 @@ def test_probe_is_philox_in_row_major_order(device, data):
     shape, dtype = data.draw(shapes), data.draw(st.sampled_from(DTYPES))
     seed, draw, sample, stream = (data.draw(st.integers(0, 2**n - 1)) for n in (63, 32, 32, 32))
     view, memory = strided(data, shape, dtype, device)
-    _ops.fill_probe_([view], seed, torch.tensor(draw, device=device), sample, [stream], 1.0)
+    torch.ops.torch_optim_cuda.fill_probe_(
+        [view], seed, torch.tensor(draw, device=device), sample, [stream], 1.0
+    )
     assert_same(view, probe(shape, seed=seed, draw=draw, sample=sample, stream=stream).to(view))
     view.fill_(SENTINEL)
     assert (memory == SENTINEL).all()
@@ -110,4 +110,6 @@ def test_overlap_search_agrees_with_marking_the_bytes(data):
         view.view(torch.int64 if view.dtype == torch.float64 else torch.int16).fill_(-1)
         views.append(view)
         covered.append(memory.view(torch.uint8) != 0)
-    assert bool(_ops.find_overlap(views)) == bool((covered[0] & covered[1]).any())
+    assert bool(torch.ops.torch_optim_cuda.find_overlap(views)) == bool(
+        (covered[0] & covered[1]).any()
+    )

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from . import _ops
 
+_advance = _ops.in_place("lbfgs_advance_")
+_move = _ops.in_place("lbfgs_move_")
+
 # As in csrc/launch/lbfgs.h and csrc/rules/lbfgs/. The op checks the shapes that follow from them.
 _PADDING = 32
 _MACHINE_DOUBLES = 64
@@ -157,7 +160,7 @@ class Solver:
         `wait` makes the next `report` cheap, and lets the GPU compute the direction meanwhile.
         """
         tensors = self.tensors
-        _ops.lbfgs_advance_(
+        _advance(
             params,
             grads,
             tensors["vectors"],
@@ -174,7 +177,7 @@ class Solver:
         self._mailbox_is_current = wait
 
     def move(self, params: Sequence[Tensor]) -> None:
-        _ops.lbfgs_move_(params, self.tensors["vectors"], self.tensors["machine"])
+        _move(params, self.tensors["vectors"], self.tensors["machine"])
 
     def retreat(self, params: Sequence[Tensor]) -> None:
         """Puts the parameters back at the last accepted point."""

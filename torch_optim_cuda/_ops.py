@@ -29,7 +29,7 @@ def _require_one_device(*args: Any) -> None:
         raise RuntimeError(f"torch_optim_cuda: all tensors must be on one device, got {devices}")
 
 
-def _in_place(name: str) -> Callable[..., None]:
+def in_place(name: str) -> Callable[..., None]:
     """An op that writes to its first argument, a list that may hold parameters."""
     op = getattr(torch.ops.torch_optim_cuda, name).default
     torch.library.register_fake(op, _require_one_device, lib=_library)
@@ -50,14 +50,6 @@ def _in_place(name: str) -> Callable[..., None]:
     return call
 
 
-adadelta_ = _in_place("adadelta_")
-adahessian_ = _in_place("adahessian_")
-add_curvature_ = _in_place("add_curvature_")
-fill_probe_ = _in_place("fill_probe_")
-lbfgs_advance_ = _in_place("lbfgs_advance_")
-lbfgs_move_ = _in_place("lbfgs_move_")
-perturb_ = _in_place("perturb_")
-restore_ = _in_place("restore_")
 find_overlap = torch.ops.torch_optim_cuda.find_overlap.default
 
 

@@ -47,10 +47,12 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
   state.increment(scope.context, {steps});
 }
 
+const Op kAdadelta(
+    "adadelta_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] square_avgs, "
+    "Tensor(c!)[] acc_deltas, Tensor(d!)[] compensations, Tensor(e!)[] steps, Tensor? layout, "
+    "int[] rows, float lr, Tensor? lr_tensor, float rho, float eps, float weight_decay, "
+    "bool maximize) -> ()",
+    TORCH_BOX(&adadelta));
+
 }  // namespace
-
-void register_adadelta(Library& library) {
-  library.impl("adadelta_", TORCH_BOX(&adadelta));
-}
-
 }  // namespace toc

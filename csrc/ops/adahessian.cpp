@@ -190,10 +190,15 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
   });
 }
 
+const Op kAdahessian(
+    "adahessian_(Tensor(a!)[] params, Tensor[] grads, Tensor[] curvatures, "
+    "Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_hessian_diag_sqs, Tensor(d!)[] compensations, "
+    "Tensor(e!)[] steps, Tensor(f!)[] hessian_steps, Tensor? layout, int[] rows, float lr, "
+    "Tensor? lr_tensor, float beta1, Tensor? beta1_tensor, float beta2, float eps, "
+    "float weight_decay, float hessian_power, int? block, float max_update, "
+    "bool bias_correction, bool maximize, bool skip_non_finite, float? delta, int[] precisions) "
+    "-> ()",
+    TORCH_BOX(&adahessian));
+
 }  // namespace
-
-void register_adahessian(Library& library) {
-  library.impl("adahessian_", TORCH_BOX(&adahessian));
-}
-
 }  // namespace toc

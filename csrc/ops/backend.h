@@ -4,7 +4,9 @@
 #include <torch/csrc/stable/library.h>
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
+#include <string>
 
 #include "launch/launchers.h"
 
@@ -28,20 +30,19 @@ struct DeviceScope {
   std::shared_ptr<void> guard;
 };
 
-using Library = torch::stable::detail::StableLibrary;
+// Registers an op when the library is loaded. The CPU library defines it, and each adds its kernel.
+class Op {
+ public:
+  using Kernel = void (*)(StableIValue*, uint64_t, uint64_t);
 
-void register_adadelta(Library& library);
-void register_adahessian(Library& library);
-void register_curvature(Library& library);
-void register_find_overlap(Library& library);
-void register_lbfgs(Library& library);
+  Op(const char* schema, Kernel kernel);
 
-inline void register_kernels(Library& library) {
-  register_adadelta(library);
-  register_adahessian(library);
-  register_curvature(library);
-  register_find_overlap(library);
-  register_lbfgs(library);
-}
+ private:
+  using Library = torch::stable::detail::StableLibrary;
+
+  static constexpr const char* kNamespace = "torch_optim_cuda";
+
+  static std::string name_in(const char* schema) { return {schema, std::strchr(schema, '(')}; }
+};
 
 }  // namespace toc

@@ -17,10 +17,14 @@ DeviceScope::DeviceScope(Device /*device*/) {
   };
 }
 
-}  // namespace toc
-
-// This key also catches sparse tensors and devices that have no library, and the argument checks
-// then name the cause.
-STABLE_TORCH_LIBRARY_IMPL(torch_optim_cuda, CompositeExplicitAutograd, library) {
-  toc::register_kernels(library);
+Op::Op(const char* schema, Kernel kernel) {
+  static Library schemas(Library::Kind::DEF, kNamespace, nullptr, __FILE__, __LINE__);
+  // This key also catches sparse tensors and devices that have no library, and the argument checks
+  // then name the cause.
+  static Library kernels(Library::Kind::IMPL, kNamespace, "CompositeExplicitAutograd", __FILE__,
+                         __LINE__);
+  schemas.def(schema);
+  kernels.impl(name_in(schema).c_str(), kernel);
 }
+
+}  // namespace toc

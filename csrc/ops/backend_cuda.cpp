@@ -16,8 +16,9 @@ DeviceScope::DeviceScope(Device device) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &context.stream));
 }
 
-}  // namespace toc
-
-STABLE_TORCH_LIBRARY_IMPL(torch_optim_cuda, CUDA, library) {
-  toc::register_kernels(library);
+Op::Op(const char* schema, Kernel kernel) {
+  static Library kernels(Library::Kind::IMPL, kNamespace, "CUDA", __FILE__, __LINE__);
+  kernels.impl(name_in(schema).c_str(), kernel);
 }
+
+}  // namespace toc

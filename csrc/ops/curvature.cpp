@@ -114,13 +114,23 @@ void add_curvature(const Tensors& sum_list, const Tensors& param_list,
   });
 }
 
+const Op kFillProbe(
+    "fill_probe_(Tensor(a!)[] probes, int seed, Tensor draw, int sample, int[] streams, "
+    "float size) -> ()",
+    TORCH_BOX(&fill_probe));
+
+const Op kPerturb(
+    "perturb_(Tensor(a!)[] params, Tensor(b!)[] saved, int seed, Tensor draw, int sample, "
+    "int[] streams, float delta, int[] precisions) -> ()",
+    TORCH_BOX(&perturb));
+
+const Op kRestore("restore_(Tensor(a!)[] params, Tensor[] saved) -> ()", TORCH_BOX(&restore));
+
+const Op kAddCurvature(
+    "add_curvature_(Tensor(a!)[] sums, Tensor[] params, Tensor[] curvatures, Tensor[] grads, "
+    "int seed, Tensor draw, int sample, int[] streams, float? delta, int[] precisions, "
+    "float weight) -> ()",
+    TORCH_BOX(&add_curvature));
+
 }  // namespace
-
-void register_curvature(Library& library) {
-  library.impl("fill_probe_", TORCH_BOX(&fill_probe));
-  library.impl("perturb_", TORCH_BOX(&perturb));
-  library.impl("restore_", TORCH_BOX(&restore));
-  library.impl("add_curvature_", TORCH_BOX(&add_curvature));
-}
-
 }  // namespace toc

@@ -18,10 +18,7 @@ Integers find_overlap(const Tensors& tensors) {
   return {static_cast<int64_t>(conflict->first), static_cast<int64_t>(conflict->second)};
 }
 
+const Op kFindOverlap("find_overlap(Tensor[] params) -> int[]", TORCH_BOX(&find_overlap));
+
 }  // namespace
-
-void register_find_overlap(Library& library) {
-  library.impl("find_overlap", TORCH_BOX(&find_overlap));
-}
-
 }  // namespace toc

@@ -239,11 +239,16 @@ void lbfgs_move(const Tensors& params, const Tensor& vectors, const Tensor& mach
   solver.move(call.enter_device().context);
 }
 
+const Op kLbfgsAdvance(
+    "lbfgs_advance_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!) vectors, Tensor(c!) machine, "
+    "Tensor(d!)[] history, Tensor(e!) gram, Tensor(f!) scales, Tensor(g!)? report, "
+    "float loss, Tensor? loss_tensor, "
+    "float loss_epsilon, int phase, bool move, float lr, int max_iter, int? max_eval, "
+    "float? tolerance_grad, float? tolerance_change, bool line_search, bool maximize) -> ()",
+    TORCH_BOX(&lbfgs_advance));
+
+const Op kLbfgsMove("lbfgs_move_(Tensor(a!)[] params, Tensor vectors, Tensor machine) -> ()",
+                    TORCH_BOX(&lbfgs_move));
+
 }  // namespace
-
-void register_lbfgs(Library& library) {
-  library.impl("lbfgs_advance_", TORCH_BOX(&lbfgs_advance));
-  library.impl("lbfgs_move_", TORCH_BOX(&lbfgs_move));
-}
-
 }  // namespace toc

@@ -15,6 +15,11 @@ from .. import _ops
 from .._optimizer import PerParam
 from .._tensors import STATE_DTYPE, first_positions
 
+_add_curvature = _ops.in_place("add_curvature_")
+_fill_probe = _ops.in_place("fill_probe_")
+_perturb = _ops.in_place("perturb_")
+_restore = _ops.in_place("restore_")
+
 # More significant bits than any dtype has, so the parameter's own dtype decides.
 FULL_PRECISION = 64
 
@@ -60,7 +65,7 @@ class Probe:
             for position in site.positions:
                 signs[position] = torch.empty_like(self.params[position])
             key = self._key(site, sample, site.positions)
-            _ops.fill_probe_(_pick(signs, site.positions), *key, size)
+            _fill_probe(_pick(signs, site.positions), *key, size)
         return signs
 
     def moved_copies(self, sample: int) -> Iterator[tuple[int, Tensor]]:
@@ -70,7 +75,7 @@ class Probe:
                 moved = self.params[position].detach().clone()
                 key = self._key(site, sample, [position])
                 precision = self.precisions[position]
-                _ops.perturb_([moved], [torch.empty_like(moved)], *key, site.delta, [precision])
+                _perturb([moved], [torch.empty_like(moved)], *key, site.delta, [precision])
                 yield position, moved
 
     @contextmanager
@@ -82,14 +87,14 @@ class Probe:
             for site in self._sites:
                 lists = _pick(self.params, site.positions), [saved[i] for i in site.positions]
                 key = self._key(site, sample, site.positions)
-                _ops.perturb_(*lists, *key, site.delta, _pick(self.precisions, site.positions))
+                _perturb(*lists, *key, site.delta, _pick(self.precisions, site.positions))
                 moved.append(lists)
             # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
             torch.clear_autocast_cache()
             yield
         finally:
             for lists in moved:
-                _ops.restore_(*lists)
+                _restore(*lists)
             torch.clear_autocast_cache()
 
     def add(
@@ -112,7 +117,7 @@ class Probe:
                 if sums[position] is None:
                     param = self.params[position]
                     sums[position] = torch.zeros_like(param, dtype=STATE_DTYPE[param.dtype])
-            _ops.add_curvature_(
+            _add_curvature(
                 _pick(sums, positions),
                 _pick(self.params, positions),
                 () if measured is None else _pick(measured, positions),

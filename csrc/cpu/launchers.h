@@ -1,3 +1,6 @@
+// The CPU launchers. Each file in instances/ is compiled after this one.
+#pragma once
+
 #include "launch/launchers.h"
 
 #include <algorithm>
@@ -103,5 +106,3 @@ void mean_of_each_block(const Context& context, const typename Rule::Options& op
 }
 
 }  // namespace toc
-
-#include "launch/instances.h"

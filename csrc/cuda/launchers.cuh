@@ -1,3 +1,6 @@
+// The CUDA launchers. Each file in instances/ is compiled after this one.
+#pragma once
+
 #include "launch/launchers.h"
 
 #include "cuda/block_mean.cuh"
@@ -32,5 +35,3 @@ void mean_of_each_block(const Context& context, const typename Rule::Options& op
 }
 
 }  // namespace toc
-
-#include "launch/instances.h"
