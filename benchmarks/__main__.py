@@ -13,7 +13,17 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import accuracy, burgers, chart, dense, lbfgs, robustness, training_step
+from benchmarks import (
+    accuracy,
+    batch,
+    bounded,
+    burgers,
+    chart,
+    dense,
+    lbfgs,
+    robustness,
+    training_step,
+)
 from benchmarks.tables import Row
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -59,6 +69,19 @@ SUITES = {
     ),
     "robustness": Suite(
         "L-BFGS on standard problems", "cpu", lambda _: robustness.measure(), robustness.table
+    ),
+    "bounded": Suite("Bounds", "cpu", lambda _: bounded.measure(), bounded.table),
+    "obstacle": Suite(
+        "A large obstacle problem", "cuda", lambda _: bounded.measure_large(), bounded.large_table
+    ),
+    "batch": Suite(
+        "Batches of Rosenbrock problems", "cuda", lambda _: batch.measure("cuda"), batch.table
+    ),
+    "batch-cpu": Suite(
+        "Batches of Rosenbrock problems, on the CPU",
+        "cpu",
+        lambda _: batch.measure("cpu"),
+        batch.table,
     ),
 }
 

@@ -23,10 +23,13 @@ def to_jax(tensor: Tensor) -> jax.Array:
 
 
 class Solver:
-    """Compiles once. `loss` takes the parameters and the data."""
+    """Compiles once. `loss` takes the parameters and the data, of one problem if `batched`."""
 
-    def __init__(self, loss: Callable[[Any, Any], jax.Array], history: int) -> None:
+    def __init__(
+        self, loss: Callable[[Any, Any], jax.Array], history: int, *, batched: bool = False
+    ) -> None:
         self.optimizer = optax.lbfgs(memory_size=history)
+        self._init = jax.jit(jax.vmap(self.optimizer.init)) if batched else self.optimizer.init
 
         def run(carry: Any, data: Any, iterations: int) -> Any:
             def value(params: Any) -> jax.Array:
@@ -42,20 +45,24 @@ class Solver:
 
             return jax.lax.fori_loop(0, iterations, iterate, carry)
 
-        self._run = jax.jit(run, donate_argnums=0)
+        self._run = jax.jit(jax.vmap(run, (0, None, None)) if batched else run, donate_argnums=0)
 
     def solve(self, params: Any, data: Any, warm_up: int, iterations: int) -> tuple[float, float]:
-        """The seconds that `iterations` take after `warm_up` others, and the loss at the end."""
-        carry = jax.tree.map(jnp.copy, (params, self.optimizer.init(params)))
+        """The seconds that `iterations` take after `warm_up` others, and the median loss."""
+        carry = jax.tree.map(jnp.copy, (params, self._init(params)))
         for count in (warm_up, 0):  # The second call compiles again if the first changed a type.
             carry = jax.block_until_ready(self._run(carry, data, count))
         start = time.perf_counter()
         carry = jax.block_until_ready(self._run(carry, data, iterations))
-        return time.perf_counter() - start, float(optax.tree.get(carry[1], "value"))
+        return time.perf_counter() - start, float(jnp.median(optax.tree.get(carry[1], "value")))
 
 
 def quadratic(x: jax.Array, curvatures: jax.Array) -> jax.Array:
     return jnp.vdot(curvatures * x, x) / 2
+
+
+def rosenbrock(x: jax.Array, _: None) -> jax.Array:
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
 def burgers(viscosity: float) -> Callable[[Any, Any], jax.Array]:

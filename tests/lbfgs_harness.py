@@ -4,12 +4,9 @@ import torch
 from torch import nn
 
 import torch_optim_cuda as toc
+from benchmarks.bounded_problems import rosenbrock
 
 TORCH_DEFAULTS = {"line_search_fn": None, "tolerance_grad": 1e-7, "tolerance_change": 1e-9}
-
-
-def rosenbrock(x):
-    return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
 
 
 class Fit:

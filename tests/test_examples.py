@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples import burgers, data, train
+from examples import burgers, data, lifetimes, train
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,6 +27,15 @@ def test_burgers_example_improves_on_adam(device, tmp_path, capsys):
     burgers.main([*sizes, "--device", device, "--plot", str(plot)])
     after_adam, after_lbfgs = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert after_lbfgs < after_adam / 3
+    assert plot.exists()
+
+
+def test_lifetimes_example_agrees_with_scipy(device, tmp_path, capsys):
+    plot = tmp_path / "lifetimes.png"
+    lifetimes.main(["--stride", "30", "--device", device, "--plot", str(plot)])
+    printed = capsys.readouterr().out
+    assert "converged=330 of 330" in printed
+    assert float(re.findall(r"at most (\S+)", printed)[0]) < 1e-2
     assert plot.exists()
 
 

@@ -10,40 +10,55 @@ from torch_optim_cuda._lbfgs_solver import Loss, Phase, Settings, Solver
 ops = torch.ops.torch_optim_cuda
 
 
-def arguments(device):
-    solver = Solver.create(11, 2, torch.float32, torch.float32, torch.device(device))
-    solver.grow(3)
+@pytest.fixture(params=[(), (3,)], ids=["one", "batch"], scope="module")
+def batch(request):
+    return request.param
+
+
+def arguments(device, batch):
+    solver = Solver.create(11, 2, torch.float32, torch.float32, torch.device(device), batch=batch)
+    if not batch:
+        solver.grow(3)
     lists = {
-        key: [torch.rand(shape).to(device) for shape in [(2, 3), (5,)]]
+        key: [torch.rand(shape).to(device) for shape in ([(3, 11)] if batch else [(2, 3), (5,)])]
         for key in ("params", "grads")
     }
+    limits = torch.tensor([[0], [1], [0.1]], device=device).repeat(1, solver.direction.shape[-1])
     names = [item.name for item in ops.lbfgs_advance_.default._schema.arguments]
     rest = [
-        torch.zeros(64, dtype=torch.float64),
-        *Loss(1.0),
+        None if batch else torch.zeros(64, dtype=torch.float64),
+        *Loss(0.0, torch.ones(batch, device=device)),
         int(Phase.ENTRY),
         True,
         *Settings(max_iter=5),
     ]
-    known = lists | solver.tensors | dict(zip(names[-len(rest) :], rest, strict=True))
+    known = (
+        lists
+        | {"limits": limits}
+        | solver.tensors
+        | dict(zip(names[-len(rest) :], rest, strict=True))
+    )
     return {name: known[name] for name in names}
 
 
-def test_opcheck(device):
-    args = arguments(device)
+def test_opcheck(device, batch):
+    args = arguments(device, batch)
     results = torch.library.opcheck(ops.lbfgs_advance_.default, tuple(args.values()))
     moved = torch.library.opcheck(
-        ops.lbfgs_move_.default, (args["params"], args["vectors"], args["machine"])
+        ops.lbfgs_move_.default, (args["params"], args["vectors"], args["machine"], args["limits"])
     )
     assert {*results.values(), *moved.values()} == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", ["vectors", "machine", "history", "gram", "scales", "report"])
+@pytest.mark.parametrize(
+    "name", ["vectors", "machine", "history", "gram", "scales", "limits", "report"]
+)
 @pytest.mark.parametrize(
     "spoil", [lambda t: t[..., :-1].clone(), lambda t: t.long()], ids=["shape", "dtype"]
 )
-def test_mismatched_buffer_is_refused(device, name, spoil):
-    args = arguments(device)
+def test_mismatched_buffer_is_refused(device, batch, name, spoil):
+    args = arguments(device, batch)
+    name = "loss_tensor" if batch and name == "report" else name
     before = args["params"][0].clone()
     args[name] = [spoil(part) for part in args[name]] if name == "history" else spoil(args[name])
     with pytest.raises(RuntimeError, match=f"{name} (must have|has) dtype"):
@@ -60,9 +75,9 @@ def test_mismatched_buffer_is_refused(device, name, spoil):
     ),
     phase=st.sampled_from([0, 1, 2]),
 )
-def test_no_machine_state_writes_outside_the_buffers(device, fields, phase):
-    args = arguments(device)
-    args["machine"] = torch.tensor(fields, dtype=torch.float64, device=device)
+def test_no_machine_state_writes_outside_the_buffers(device, batch, fields, phase):
+    args = arguments(device, batch)
+    args["machine"] = torch.tensor(fields, dtype=torch.float64, device=device).repeat(*batch, 1)
     surroundings = []
 
     def surrounded(tensor):

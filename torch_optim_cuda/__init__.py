@@ -4,6 +4,14 @@ from . import functional
 from .adadelta import Adadelta
 from .adahessian import AdaHessian
 from .curvature import hessian_diagonal
-from .lbfgs import LBFGS, Result
+from .lbfgs import LBFGS, Result, minimize
 
-__all__ = ["LBFGS", "AdaHessian", "Adadelta", "Result", "functional", "hessian_diagonal"]
+__all__ = [
+    "LBFGS",
+    "AdaHessian",
+    "Adadelta",
+    "Result",
+    "functional",
+    "hessian_diagonal",
+    "minimize",
+]

@@ -1,4 +1,4 @@
-"""The tensors of one L-BFGS problem, and the calls that advance its state machine."""
+"""The tensors of an L-BFGS problem or a batch, and the calls that advance its state machine."""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -13,7 +13,7 @@ _advance = _ops.in_place("lbfgs_advance_")
 _move = _ops.in_place("lbfgs_move_")
 
 # As in csrc/launch/lbfgs.h and csrc/rules/lbfgs/. The op checks the shapes that follow from them.
-_PADDING = 32
+_PADDING, _PADDING_IN_BATCH = 32, 4
 _MACHINE_DOUBLES = 64
 _POINT, _GRADIENT, _DIRECTION, _VECTORS = 0, 1, 4, 5
 _UNSEEN = 2
@@ -78,15 +78,16 @@ def vector_dtype(params: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def shapes(length: int, capacities: Sequence[int]) -> dict[str, Any]:
+def shapes(length: int, capacities: Sequence[int], batch: Sequence[int] = ()) -> dict[str, Any]:
     """Of the solver's tensors, for `length` real numbers and a history in parts of these sizes."""
-    padded, capacity = max(-(-length // _PADDING), 1) * _PADDING, sum(capacities)
+    padding = _PADDING_IN_BATCH if batch else _PADDING
+    padded, capacity = max(-(-length // padding), 1) * padding, sum(capacities)
     return {
-        "vectors": (_VECTORS, padded),
-        "machine": (_MACHINE_DOUBLES,),
-        "history": [(pairs, 2, padded) for pairs in capacities],
-        "gram": (2, capacity, capacity),
-        "scales": (capacity, 2),
+        "vectors": (*batch, _VECTORS, padded),
+        "machine": (*batch, _MACHINE_DOUBLES),
+        "history": [(*batch, pairs, 2, padded) for pairs in capacities],
+        "gram": (*batch, 2, capacity, capacity),
+        "scales": (*batch, capacity, 2),
     }
 
 
@@ -95,6 +96,9 @@ class Solver:
 
     def __init__(self, tensors: dict[str, Any]) -> None:
         self.tensors = tensors
+        self.limits: Tensor | None = None
+        """Three vectors: the lower and upper bounds and the L1 weights. A batch may share them."""
+        self._batched = tensors["machine"].dim() > 1
         self._mailbox = torch.empty(_MACHINE_DOUBLES, dtype=torch.float64, device="cpu")
         self._mailbox_is_current = False
 
@@ -106,14 +110,19 @@ class Solver:
         dtype: torch.dtype,
         history_dtype: torch.dtype,
         device: torch.device,
+        *,
+        batch: Sequence[int] = (),
+        saved: bool = True,
     ) -> "Solver":
-        sizes = shapes(length, [capacity])
-        dtypes = {"vectors": dtype} | dict.fromkeys(("machine", "gram", "scales"), torch.float64)
-        tensors: dict[str, Any] = {
-            name: torch.zeros(sizes[name], dtype=dtypes[name], device=device) for name in dtypes
+        """If it may be `saved`, its unused parts are cleared of what the memory held before."""
+        sizes, blank = shapes(length, [capacity], batch), torch.zeros if saved else torch.empty
+        tensors = {
+            "vectors": torch.zeros(sizes["vectors"], dtype=dtype, device=device),
+            "machine": torch.zeros(sizes["machine"], dtype=torch.float64, device=device),
+            "gram": blank(sizes["gram"], dtype=torch.float64, device=device),
+            "scales": blank(sizes["scales"], dtype=torch.float64, device=device),
+            "history": [blank(sizes["history"][0], dtype=history_dtype, device=device)],
         }
-        # Zeros, so that a checkpoint does not hold whatever the memory held before.
-        tensors["history"] = [torch.zeros(sizes["history"][0], dtype=history_dtype, device=device)]
         return cls(tensors)
 
     @property
@@ -122,17 +131,26 @@ class Solver:
 
     @property
     def direction(self) -> Tensor:
-        direction: Tensor = self.tensors["vectors"][_DIRECTION]
+        direction: Tensor = self.tensors["vectors"][..., _DIRECTION, :]
         return direction
+
+    def summary(self) -> Tensor:
+        """The report, on the device. A batch has the least of each field: it runs if any does."""
+        machine: Tensor = self.tensors["machine"]
+        return machine[:, : len(Report._fields)].amin(0) if self._batched else machine
 
     def report(self) -> Report:
         """Waits for the device, unless `advance` has just done so."""
         current, self._mailbox_is_current = self._mailbox_is_current, False
-        return Report.of(self._mailbox if current else self.tensors["machine"])
+        return Report.of(self._mailbox if current else self.summary())
+
+    def field(self, name: str) -> Tensor:
+        field: Tensor = self.tensors["machine"][..., Report._fields.index(name)]
+        return field
 
     def set_fields(self, **values: float) -> None:
         for name, value in values.items():
-            self.tensors["machine"][Report._fields.index(name)].fill_(value)
+            self.field(name).fill_(value)
 
     def grow(self, capacity: int) -> None:
         """Adds a part to a history that has not wrapped around yet."""
@@ -159,12 +177,13 @@ class Solver:
 
         `wait` makes the next `report` cheap, and lets the GPU compute the direction meanwhile.
         """
-        tensors = self.tensors
+        tensors, wait = self.tensors, wait and not self._batched
         _advance(
             params,
             grads,
             tensors["vectors"],
             tensors["machine"],
+            self.limits,
             tensors["history"],
             tensors["gram"],
             tensors["scales"],
@@ -177,7 +196,18 @@ class Solver:
         self._mailbox_is_current = wait
 
     def move(self, params: Sequence[Tensor]) -> None:
-        _move(params, self.tensors["vectors"], self.tensors["machine"])
+        _move(params, self.tensors["vectors"], self.tensors["machine"], self.limits)
+
+    def stand_at(self, rows: Tensor) -> None:
+        """Before a batch starts: where a problem stays if its first evaluation is not finite."""
+        points = flat_reals(rows).view(len(rows), -1)
+        self.tensors["vectors"][:, _POINT, : points.shape[1]] = points
+
+    def copy_accepted(self, out: Tensor) -> None:
+        """Writes the last accepted point, and leaves the search where it is."""
+        step = self.field("step").clone()
+        self.retreat([out])
+        self.field("step").copy_(step)
 
     def retreat(self, params: Sequence[Tensor]) -> None:
         """Puts the parameters back at the last accepted point."""

@@ -38,25 +38,28 @@ struct OneThread {
 template <class Real, class Stored>
 class Passes {
  public:
-  Passes(const Context& context, const Problem<Real>& problem)
+  Passes(const Context& context, const Problem<Real>& problem, const History& history)
       : context_(context),
         problem_(problem),
-        machine_(*problem.machine),
+        history_(history),
+        vectors_(problem.vectors),
+        machine_(*vectors_.machine),
         latest_(index_of(machine_.latest, 1)),
-        share_(ceil_div(ceil_div(problem.length, kMostShares), kLeastShare) * kLeastShare),
-        shares_(ceil_div(problem.length, share_)) {}
+        share_(ceil_div(ceil_div(vectors_.length, kMostShares), kLeastShare) * kLeastShare),
+        shares_(ceil_div(vectors_.length, share_)) {}
 
-  void multiply() const {
-    const int count = pair_count();
-    const int64_t size = int64_t{count} * kProductCount;
-    std::fill_n(problem_.scratch, shares_ * size, 0.0);
-    for_each_block([&](int64_t share, int64_t first, int width) {
-      multiply_block(first, width, problem_.scratch + share * size);
-    });
+  void multiply(const Allocate& allocate) const {
+    const int64_t size = int64_t{pair_count()} * kProductCount;
     double* totals = *problem_.gram.products;
+    double* partials = shares_ > 1 ? allocate(shares_ * size) : totals;
+    std::fill_n(partials, shares_ * size, 0.0);
+    for_each_block([&](int64_t share, int64_t first, int width) {
+      multiply_block(first, width, partials + share * size);
+    });
+    if (shares_ == 1) return;
     std::fill_n(totals, size, 0.0);
     for (int64_t share = 0; share < shares_; ++share) {
-      for (int64_t i = 0; i < size; ++i) totals[i] += problem_.scratch[share * size + i];
+      for (int64_t i = 0; i < size; ++i) totals[i] += partials[share * size + i];
     }
   }
 
@@ -69,14 +72,13 @@ class Passes {
   [[nodiscard]] int pair_count() const { return machine_.pair_count(problem_.gram.capacity); }
 
   [[nodiscard]] Stored* pair(int age) const {
-    return problem_.history.template pair<Stored>(machine_.slot(age, problem_.gram.capacity),
-                                                  problem_.length);
+    return problem_.template pair<Stored>(history_, machine_.slot(age, problem_.gram.capacity));
   }
 
   template <class Function>
   void for_each_block(const Function& function) const {
     const auto run_share = [&](int64_t share) {
-      const int64_t end = std::min((share + 1) * share_, problem_.length);
+      const int64_t end = std::min((share + 1) * share_, vectors_.length);
       for (int64_t first = share * share_; first < end; first += kColumns) {
         function(share, first, static_cast<int>(std::min<int64_t>(kColumns, end - first)));
       }
@@ -86,10 +88,10 @@ class Passes {
 
   void store_pair(int64_t first, int width) const {
     for (const VectorIndex index : {kPoint, kGradient}) {
-      const Real* latest = problem_.vector(latest_, index) + first;
-      const Real* previous = problem_.vector(1 - latest_, index) + first;
+      const Real* latest = vectors_.get(latest_, index) + first;
+      const Real* previous = vectors_.get(1 - latest_, index) + first;
       const double inverse_scale = 1 / (index == kPoint ? machine_.s_scale : machine_.y_scale);
-      Stored* out = pair(pair_count() - 1) + index * problem_.length + first;
+      Stored* out = pair(pair_count() - 1) + index * vectors_.length + first;
 #pragma omp simd
       for (int i = 0; i < width; ++i)
         out[i] = to_history<Stored>(latest[i], previous[i], inverse_scale);
@@ -102,8 +104,8 @@ class Passes {
     if (machine_.new_pair != 0) store_pair(first, width);
     alignas(64) double g[kColumns];
     alignas(64) double y_new[kColumns];
-    const Real* gradient = problem_.vector(latest_, kGradient) + first;
-    const Stored* newest = pair(count - 1) + problem_.length + first;
+    const Real* gradient = vectors_.get(latest_, kGradient) + first;
+    const Stored* newest = pair(count - 1) + vectors_.length + first;
 #pragma omp simd
     for (int i = 0; i < width; ++i) {
       g[i] = gradient[i];
@@ -111,7 +113,7 @@ class Passes {
     }
     for (int age = 0; age < count; ++age, products += kProductCount) {
       const Stored* s = pair(age) + first;
-      const Stored* y = s + problem_.length;
+      const Stored* y = s + vectors_.length;
       double sg = 0;
       double yg = 0;
       double sy = 0;
@@ -132,24 +134,26 @@ class Passes {
 
   void combine_block(int64_t first, int width) const {
     alignas(64) double sum[kColumns];
-    const Real* gradient = problem_.vector(latest_, kGradient) + first;
+    const Real* gradient = vectors_.get(latest_, kGradient) + first;
     const double gamma = machine_.gamma;
 #pragma omp simd
     for (int i = 0; i < width; ++i) sum[i] = -gamma * gradient[i];
     for (int age = 0; age < pair_count(); ++age) {
       const Stored* s = pair(age) + first;
-      const Stored* y = s + problem_.length;
+      const Stored* y = s + vectors_.length;
       const Term term = problem_.gram.terms[age];
 #pragma omp simd
       for (int i = 0; i < width; ++i) sum[i] += term.s * widen(s[i]) + term.y * widen(y[i]);
     }
-    Real* direction = problem_.vector(0, kDirection) + first;
+    Real* direction = vectors_.get(0, kDirection) + first;
 #pragma omp simd
     for (int i = 0; i < width; ++i) direction[i] = static_cast<Real>(sum[i]);
   }
 
   const Context& context_;
   const Problem<Real>& problem_;
+  const History& history_;
+  const Vectors<Real>& vectors_;
   const Machine& machine_;
   int latest_;
   int64_t share_;
@@ -158,17 +162,15 @@ class Passes {
 
 }  // namespace
 
-int64_t scratch_doubles(int capacity) {
-  return kMostShares * capacity * kProductCount;
-}
-
 template <class Real, class Stored>
-void advance(const Context& context, const Problem<Real>& problem,
-             const std::function<void()>& then, void* report) {
-  Machine& machine = *problem.machine;
-  machine.evaluate(problem.settings, problem.loss_sign * problem.loss.get(), problem.measures.data);
-  const Passes<Real, Stored> passes(context, problem);
-  if (machine.new_pair != 0 || machine.new_direction != 0) passes.multiply();
+void advance(const Context& context, const Problem<Real>& given, const History& history,
+             const Allocate& allocate, const std::function<void()>& then, void* report) {
+  Problem<Real> problem = given;
+  Machine& machine = *problem.vectors.machine;
+  problem.gram.use_scratch(allocate(int64_t{Gram::kScratchPerPair} * problem.gram.capacity));
+  machine.evaluate(problem.settings, problem.sign * problem.loss.get(), problem.measures.data);
+  const Passes<Real, Stored> passes(context, problem, history);
+  if (machine.needs_products()) passes.multiply(allocate);
   Recursion(OneThread{}, problem.settings, machine, problem.gram).run();
   if (machine.new_direction != 0) passes.combine();
   then();

@@ -75,11 +75,7 @@ struct Elementwise<Rule, std::index_sequence<kIndex...>> {
                                              const Walk* dims, int64_t tile, Totals&... totals) {
     const int64_t pack = tile * kThreads + threadIdx.x;
     if (task.rank == 0) {
-      const int64_t first = pack * kWidth;
-      if (first >= task.numel) return;
-      const int64_t offsets[] = {(void(kIndex), first)...};
-      const int64_t strides[] = {(void(kIndex), 1)...};
-      apply(options, task, offsets, strides, task.numel - first, totals...);
+      apply_in_run(options, task, pack * kWidth, totals...);
     } else {
       const int64_t packs_per_row = ceil_div(dims->size, kWidth);
       const int64_t row = pack / packs_per_row;
@@ -89,6 +85,17 @@ struct Elementwise<Rule, std::index_sequence<kIndex...>> {
       add_offsets(dims + 1, task.rank - 1, row, offsets);
       apply(options, task, offsets, dims->strides, dims->size - column, totals...);
     }
+  }
+
+  // The pack from element `first`, of a task whose operands are all consecutive.
+  template <class... Totals>
+  static __device__ __forceinline__ void apply_in_run(const Rule::Options& options,
+                                                      const Task<Rule>& task, int64_t first,
+                                                      Totals&... totals) {
+    if (first >= task.numel) return;
+    const int64_t offsets[] = {(void(kIndex), first)...};
+    const int64_t strides[] = {(void(kIndex), 1)...};
+    apply(options, task, offsets, strides, task.numel - first, totals...);
   }
 
   template <class... Totals>

@@ -47,6 +47,19 @@ struct ThreadTotals {
   __device__ void raise(int index, Real value) {
     maxima[index - Rule::kSums] = fmax(maxima[index - Rule::kSums], value);
   }
+
+  __device__ double operator[](int index) const {
+    return index < Rule::kSums ? sums[index] : maxima[index - Rule::kSums];
+  }
+
+  // Takes in `other(total)` for each total.
+  template <class Other>
+  __device__ void merge(const Other& other) {
+#pragma unroll
+    for (double& sum : sums) sum += other(sum);
+#pragma unroll
+    for (Real& maximum : maxima) maximum = fmax(maximum, other(maximum));
+  }
 };
 
 inline constexpr int kReduceBlocksPerSm = 3;
@@ -62,8 +75,7 @@ __global__ void __launch_bounds__(kThreads, kReduceBlocksPerSm)
   }
   double values[Rule::kTotals];
 #pragma unroll
-  for (int i = 0; i < Rule::kTotals; ++i)
-    values[i] = i < Rule::kSums ? totals.sums[i] : totals.maxima[i - Rule::kSums];
+  for (int i = 0; i < Rule::kTotals; ++i) values[i] = totals[i];
   const auto merge = [](int index, double a, double b) { return merge_total<Rule>(index, a, b); };
   block_reduce(values, merge, [&](int index, double total) {
     double& partial = partials.data[blockIdx.x * Rule::kTotals + index];

@@ -1,6 +1,7 @@
-"""L-BFGS: the optimizer class, and the solver that it drives."""
+"""L-BFGS: the optimizer class, `minimize`, and the solver that they drive."""
 
+from .minimize import minimize
 from .optimizer import LBFGS
 from .result import Result
 
-__all__ = ["LBFGS", "Result"]
+__all__ = ["LBFGS", "Result", "minimize"]

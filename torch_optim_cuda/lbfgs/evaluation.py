@@ -14,15 +14,21 @@ _EPSILON = {
 }
 
 
+def _tensor_loss(loss: Tensor, device: torch.device) -> Loss:
+    epsilon = _EPSILON.get(loss.dtype, 0.0)
+    if loss.dtype not in (torch.float32, torch.float64):
+        loss = loss.detach().double()
+    return Loss(0.0, loss if loss.device == device else loss.detach().to(device), epsilon)
+
+
+def losses_of(returned: Tensor, device: torch.device) -> Loss:
+    return _tensor_loss(returned.contiguous(), device)
+
+
 def loss_of(returned: Any, device: torch.device) -> Loss:
     if isinstance(returned, Tensor):
         if returned.numel() == 1 and not returned.is_complex():
-            dtype = returned.dtype
-            if dtype not in (torch.float32, torch.float64):
-                returned = returned.detach().double()
-            if returned.is_cuda and returned.device != device:
-                returned = returned.detach().to(device)
-            return Loss(0.0, returned, _EPSILON.get(dtype, 0.0))
+            return _tensor_loss(returned, device if returned.is_cuda else returned.device)
         found = f"a {returned.dtype} tensor of shape {list(returned.shape)}"
     elif isinstance(returned, SupportsFloat):
         return Loss(float(returned))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,18 +15,62 @@ from .._lbfgs_solver import Report, Settings, Solver
 
 # Replays between two looks at the machine. Two such runs are in flight, so the GPU never waits.
 _REPLAYS_PER_LOOK = 8
+_IDLE_POOL_BYTES = 2**28
+
+
+class Recorder:
+    """A stream to capture on, since the default one cannot be, and a memory pool for the graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device)
+        self._last: torch.cuda.CUDAGraph | None = None
+        self.pool_bytes = 0
+
+    @contextmanager
+    def on_own_stream(self) -> Iterator["Recorder"]:
+        outer = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(outer)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield self
+        finally:
+            outer.wait_stream(self._stream)
+
+    def capture(self, owner: str, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        """The last graph must not be replayed again: its memory serves this one."""
+        before = self._reserved()
+        self._last = _capture(owner, work, self._last and self._last.pool())
+        self.pool_bytes += self._reserved() - before
+        return self._last
+
+    def release_pool(self) -> None:
+        self._last, self.pool_bytes = None, 0
+        torch.cuda.empty_cache()
+
+    def _reserved(self) -> int:
+        return int(
+            torch.cuda.memory_stats_as_nested_dict(self.device)["reserved_bytes"]["all"]["current"]
+        )
+
+
+_idle: defaultdict[torch.device, list[Recorder]] = defaultdict(list)
 
 
 @contextmanager
-def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """A graph cannot be captured on the default stream."""
-    outer = torch.cuda.current_stream(stream.device)
-    stream.wait_stream(outer)
+def borrowed(device: torch.device) -> Iterator[Recorder]:
+    """For one call. A new stream and pool would cost more, in allocations, than a short solve."""
     try:
-        with torch.cuda.stream(stream):
-            yield
+        recorder = _idle[device].pop()
+    except IndexError:
+        recorder = Recorder(device)
+    try:
+        with recorder.on_own_stream():
+            yield recorder
     finally:
-        outer.wait_stream(stream)
+        if recorder.pool_bytes > _IDLE_POOL_BYTES:
+            recorder.release_pool()
+        _idle[device].append(recorder)
 
 
 def renew_accumulators(loss: object) -> None:
@@ -57,7 +101,7 @@ def _refusing_to_synchronise() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-def capture(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+def _capture(owner: str, work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
     """On the current stream. `torch.cuda.graph` would first empty the cache and collect garbage."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -69,9 +113,9 @@ def capture(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
             raise
         raise RuntimeError(
-            f"LBFGS: the closure cannot be captured in a CUDA graph: {error}\nIt must not wait for "
-            "the GPU or copy from the CPU, as .item(), print(loss), a test of a tensor's value and "
-            "torch.tensor(..., device='cuda') do. Use `callback` for logging, or cuda_graph=False."
+            f"{owner}: the closure cannot be captured in a CUDA graph: {error}\nIt must not wait "
+            "for the GPU or copy from the CPU, as .item(), print(loss), a test of a tensor's value "
+            "and torch.tensor(..., device='cuda') do. Log from `callback`, or use cuda_graph=False."
         ) from error
     graph.capture_end()
     return graph
@@ -92,8 +136,11 @@ def _abandon(graph: torch.cuda.CUDAGraph) -> None:
 
 def replay_until_done(
     replay: Callable[[], None], solver: Solver, report: Report, settings: Settings
-) -> Report:
-    """Never replays past `max_iter` or `max_eval`. Replays after convergence change nothing."""
+) -> Iterator[Report]:
+    """Yields each look. Replays after the end change nothing.
+
+    It stays within `max_iter` and `max_eval`, unless a batch ends unevenly.
+    """
     in_flight: deque[tuple[int, Tensor, torch.cuda.Event]] = deque()
     while report.status == 0:
         room = min(
@@ -105,7 +152,7 @@ def replay_until_done(
             for _ in range(count):
                 replay()
             copy, copied = (
-                solver.tensors["machine"].to("cpu", non_blocking=True),
+                solver.summary().to("cpu", non_blocking=True),
                 torch.cuda.Event(),
             )
             copied.record()
@@ -113,5 +160,4 @@ def replay_until_done(
         else:
             _, copy, copied = in_flight.popleft()
             copied.synchronize()
-            report = Report.of(copy)
-    return report
+            yield (report := Report.of(copy))

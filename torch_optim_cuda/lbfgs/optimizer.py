@@ -10,11 +10,11 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from .._lbfgs_solver import Settings
+from .._lbfgs_solver import Solver
 from .._optimizer import Closure, FusedOptimizer, Group, State, all_params
-from .._options import FINITE, FLAG, NON_NEGATIVE, Option, at_least, either, integer, one_of
+from .._options import Option, one_of
 from .._tensors import first_positions, is_capturing
-from . import graph, state
+from . import graph, limits, options, state
 from .result import Result
 from .run import Callback, Captured, Run
 from .stale_gradients import are_gradients, is_suspicious, require_fresh_gradients, weak_gradients
@@ -23,7 +23,7 @@ from .stale_gradients import are_gradients, is_suspicious, require_fresh_gradien
 class LBFGS(FusedOptimizer):
     """Limited-memory BFGS (Liu and Nocedal, 1989), in place of `torch.optim.LBFGS`.
 
-    All groups are solved as one problem, so they must have the same options.
+    All groups are solved as one problem, so they may differ only in `bounds` and `l1`.
 
     Args:
         lr: The first step of each line search, or without one, the step.
@@ -33,6 +33,9 @@ class LBFGS(FusedOptimizer):
         tolerance_change: Stop when a step or a change of the loss is smaller. Left at None, the
             tolerances do not depend on the loss's scale, and follow the dtype.
         line_search_fn: "strong_wolfe", or None for torch's fixed steps.
+        bounds: (lower, upper), each None, a number or a tensor that broadcasts to each parameter of
+            the group. The closure is never called outside them.
+        l1: Adds l1·Σ|θ| to the loss, and gives exact zeros. A number, or a tensor like a bound.
         history_dtype: A narrower dtype for the history saves memory and time, and costs iterations.
         cuda_graph: Capture the closure anew in each step, and replay it. "reuse" keeps the graph
             for as long as the closure is the same object.
@@ -50,25 +53,19 @@ class LBFGS(FusedOptimizer):
     (True, [1.0, 1.0])
     """
 
-    _options: ClassVar[dict[str, Option]] = {
-        "lr": NON_NEGATIVE,
-        "max_iter": at_least(0),
-        "max_eval": either(at_least(1), None),
-        # Scripts pass -1 to turn a tolerance off.
-        "tolerance_grad": either(FINITE, None),
-        "tolerance_change": either(FINITE, None),
-        "history_size": integer(1, 2**20),
-        "line_search_fn": one_of("strong_wolfe", None),
-        "maximize": FLAG,
+    _shared: ClassVar[dict[str, Option]] = options.SEARCH | {
         "history_dtype": one_of(None, torch.float64, torch.float32, torch.bfloat16, torch.float16),
         "cuda_graph": one_of(True, False, "reuse"),
     }
-    _shared_options = tuple(_options)
+    _shared_options = tuple(_shared)
+    _options = _shared | dict.fromkeys(
+        ("bounds", "l1"), Option("checked by `limits`", lambda _: True)
+    )
 
     result: Result | None = None
     """Of the last step, or None if there was none or it raised."""
     _captured: Captured | None = None
-    _stream: torch.cuda.Stream | None = None
+    _recorder: graph.Recorder | None = None
 
     def __init__(
         self,
@@ -82,6 +79,8 @@ class LBFGS(FusedOptimizer):
         line_search_fn: Literal["strong_wolfe"] | None = "strong_wolfe",
         *,
         maximize: bool = False,
+        bounds: Any = None,
+        l1: float | Tensor = 0.0,
         history_dtype: torch.dtype | None = None,
         cuda_graph: bool | Literal["reuse"] = False,
         callback: Callback | None = None,
@@ -97,6 +96,8 @@ class LBFGS(FusedOptimizer):
             "history_size": history_size,
             "line_search_fn": line_search_fn,
             "maximize": maximize,
+            "bounds": bounds,
+            "l1": l1,
             "history_dtype": history_dtype,
             "cuda_graph": cuda_graph,
         }
@@ -105,6 +106,15 @@ class LBFGS(FusedOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"callback": self.callback, "result": self.result}
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            limits.of_groups(self.param_groups[-1:], len(self.param_groups) - 1)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        param_group.update(limits.storable(param_group))
 
     def _params(self) -> list[Tensor]:
         params = all_params(self.param_groups)
@@ -115,7 +125,7 @@ class LBFGS(FusedOptimizer):
         for entry in self.state.values():
             for name in entry.keys() - state.COUNTS:
                 del entry[name]
-        self._captured = None
+        self._captured = self._recorder = None
 
     @_disable_dynamo
     @torch.enable_grad()
@@ -131,20 +141,23 @@ class LBFGS(FusedOptimizer):
         self._check_groups(self.param_groups)
         group, params = self.param_groups[0], self._params()
         self._check_setting(params, group)
-        settings = _settings(group)
+        settings, fitted = options.settings_of(group), limits.of_groups(self.param_groups)
         entry = self.state[params[0]]
         new_pairs = min(settings.max_iter, settings.max_eval or settings.max_iter)
-        run = Run(state.prepare(entry, params, group, new_pairs), params, settings, self.callback)
+        solver = state.prepare(entry, params, group, new_pairs)
+        if fitted:
+            self._impose(fitted, solver, params)
+        run = Run("LBFGS", solver, params, settings, self.callback)
         standing = weak_gradients(params)
         self.result = None
         try:
-            with self._stream_for(group, params[0].device):
+            with self._recording(group, params[0].device) as recorder:
                 loss = run.enter(closure)
                 entered = weak_gradients(params)
-                if run.running and group["cuda_graph"]:
+                if run.running and recorder is not None:
                     graph.renew_accumulators(loss)
-                    reuse = group["cuda_graph"] == "reuse"
-                    self._captured = run.capture(closure, self._captured, reuse=reuse)
+                    earlier = self._captured if group["cuda_graph"] == "reuse" else None
+                    self._captured = run.capture(closure, recorder, earlier)
                     run.finish(closure, self._captured)
                 else:
                     run.finish(closure)
@@ -181,37 +194,28 @@ class LBFGS(FusedOptimizer):
                 "LBFGS: a step cannot be captured from outside. Pass cuda_graph=True."
             )
 
-    def _stream_for(self, group: Group, device: torch.device) -> AbstractContextManager[None]:
+    def _impose(
+        self, fitted: dict[Tensor, limits.Limits], solver: Solver, params: list[Tensor]
+    ) -> None:
+        # A graph that is reused reads them from where they lay when it was captured.
+        reusable = None if self._captured is None else self._captured.limits
+        solver.limits = limits.flatten(fitted, params, solver.direction, reusable)
+        for param, own in fitted.items():
+            own.project(param)
+
+    def _recording(
+        self, group: Group, device: torch.device
+    ) -> AbstractContextManager[graph.Recorder | None]:
         if not group["cuda_graph"]:
             return nullcontext()
-        if self._stream is None or self._stream.device != device:
-            self._stream, self._captured = torch.cuda.Stream(device), None
-        return graph.on_side_stream(self._stream)
+        if self._recorder is None or self._recorder.device != device:
+            self._recorder, self._captured = graph.Recorder(device), None
+        return self._recorder.on_own_stream()
 
     def _adopt(self, saved: State, groups: list[Group]) -> Callable[[], None]:
         params = self._params()
+        pairs = zip(groups, self.param_groups, strict=True)
+        limits.of_groups([group | {"params": own["params"]} for group, own in pairs])
         if saved.get(params[0]):
             saved[params[0]] = state.loaded(saved[params[0]], params, groups[0])
         return lambda: None
-
-
-def _settings(group: Group) -> Settings:
-    line_search = group["line_search_fn"] is not None
-    # torch takes any number for a count, such as 1e3 or infinity.
-    max_iter = int(min(group["max_iter"], 2**53))
-    max_eval = group["max_eval"] and int(min(group["max_eval"], 2**53))
-    if max_eval is None and not line_search:
-        max_eval = max(max_iter * 5 // 4, 2)  # torch's limit, with room to look at the last point.
-    tolerances = (group[name] for name in ("tolerance_grad", "tolerance_change"))
-    tolerance_grad, tolerance_change = (
-        None if t is None else max(float(t), 0.0) for t in tolerances
-    )
-    return Settings(
-        float(group["lr"]),
-        max_iter,
-        max_eval,
-        tolerance_grad,
-        tolerance_change,
-        line_search,
-        group["maximize"],
-    )

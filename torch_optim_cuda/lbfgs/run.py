@@ -1,4 +1,4 @@
-"""One call of `LBFGS.step`: the loop that feeds evaluations to the state machine."""
+"""One call of `LBFGS.step` or `minimize`: the loop that feeds evaluations to the state machine."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._lbfgs_solver import Phase, Report, Settings, Solver
+from .._lbfgs_solver import Loss, Phase, Report, Settings, Solver
 from .._optimizer import Closure
 from .._random_state import RandomState
 from . import graph
@@ -24,20 +24,28 @@ class Captured(NamedTuple):
     memory: list[Any]
     """Keeps alive what the graph uses outside its own pool."""
     grads: list[Tensor | None]
+    limits: Tensor | None
 
 
 class Run:
     def __init__(
-        self, solver: Solver, params: list[Tensor], settings: Settings, callback: Callback | None
+        self,
+        owner: str,
+        solver: Solver,
+        params: list[Tensor],
+        settings: Settings,
+        callback: Callback | None,
     ) -> None:
         self._solver, self._params, self._settings = solver, params, settings
-        self._callback = callback
+        self._owner, self._callback = owner, callback
         self._device = params[0].device
         # A line search needs one function, so dropout must draw the same masks throughout a step.
         self._random_state = RandomState(params) if settings.line_search else None
         self._after_callback: RandomState | None = None
         self._status: str | None = None
         self.report: Report | None = None
+        self.watch: Callable[[Report], None] = lambda _: None
+        """Sees each report, and unlike a callback does not make a graph wait."""
 
     @property
     def running(self) -> bool:
@@ -51,11 +59,29 @@ class Run:
         counts = int(report.iterations), int(report.evaluations)
         return Result(self._params, loss, report.grad_norm, *counts, status in CONVERGED, status)
 
+    def _loss_of(self, returned: Any) -> Loss:
+        return loss_of(returned, self._device)
+
+    def _require_finite_start(self, report: Report, loss: Any) -> None:
+        if STATUSES[int(report.status)] == "non_finite_start":
+            raise RuntimeError(
+                f"{self._owner}: the loss, its gradient or a parameter is NaN or infinite at the "
+                f"starting point (the loss is {float(torch.as_tensor(loss).detach())})"
+            )
+
+    def _iterations(self, report: Report) -> float:
+        return report.iterations
+
+    def _note(self, report: Report) -> Report:
+        self.report = report
+        self.watch(report)
+        return report
+
     def _evaluate(self, closure: Closure, phase: Phase, *, move: bool, wait: bool = True) -> Any:
         # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
         torch.clear_autocast_cache()
         returned = closure()
-        loss = loss_of(returned, self._device)
+        loss = self._loss_of(returned)
         grads = gradients_of(self._params)
         self._solver.advance(self._params, grads, loss, phase, self._settings, move=move, wait=wait)
         return returned
@@ -64,12 +90,8 @@ class Run:
         """The first evaluation. Until it has succeeded, the parameters are not touched."""
         loss = self._evaluate(closure, Phase.ENTRY, move=False)
         report = self._solver.report()
-        if STATUSES[int(report.status)] == "non_finite_start":
-            raise RuntimeError(
-                "LBFGS: the loss, its gradient or a parameter is NaN or infinite at the starting "
-                f"point (the loss is {float(torch.as_tensor(loss).detach())})"
-            )
-        self.report = report
+        self._require_finite_start(report, loss)
+        self._note(report)
         self._solver.move(self._params)
         if self._random_state is not None and self.running:
             self._random_state.forget_unused()
@@ -88,15 +110,17 @@ class Run:
 
         assert self.report is not None
         if captured is not None and moves:
-            self.report = graph.replay_until_done(
+            for report in graph.replay_until_done(
                 evaluate, self._solver, self.report, self._settings
-            )
+            ):
+                self._note(report)
+        iterations = 0.0
         while self.running:
             evaluate()
-            previous, self.report = self.report, self._solver.report()
+            report = self._note(self._solver.report())
             if self._callback is not None:
-                accepted = self.report.iterations > previous.iterations
-                if accepted and self._wants_to_stop(self._callback) and self.running:
+                before, iterations = iterations, self._iterations(report)
+                if iterations > before and self._wants_to_stop(self._callback) and self.running:
                     self._status = "stopped_by_callback"
                     self._solver.set_fields(step=0)
                 self._solver.move(self._params)
@@ -116,13 +140,16 @@ class Run:
         if self._after_callback is not None:
             self._after_callback.restore()
 
-    def capture(self, closure: Closure, earlier: Captured | None, *, reuse: bool) -> Captured:
-        tensors = self._solver.tensors
-        memory = [*self._params, *tensors["history"]]
+    def capture(
+        self, closure: Closure, recorder: graph.Recorder, earlier: Captured | None = None
+    ) -> Captured:
+        """Returns `earlier` instead, if nothing that we can see has changed."""
+        tensors, limits = self._solver.tensors, self._solver.limits
+        memory = [*self._params, *tensors["history"], *([] if limits is None else [limits])]
         memory += [tensors[name] for name in ("vectors", "machine", "gram", "scales")]
         layouts = [(tensor.data_ptr(), tensor.stride(), tensor.dtype) for tensor in memory]
         key = self._settings, self._callback is None, layouts
-        if reuse and earlier is not None and (earlier.closure, earlier.key) == (closure, key):
+        if earlier is not None and (earlier.closure, earlier.key) == (closure, key):
             for param, grad in zip(self._params, earlier.grads, strict=True):
                 param.grad = grad
             return earlier
@@ -133,9 +160,9 @@ class Run:
                 raise RuntimeError("it must return the loss as a CUDA tensor")
 
         memory += [param.grad for param in self._params]
-        # The last graph's memory pool serves the next, or every step would allocate a new one.
-        recorded = graph.capture(work, earlier and earlier.graph.pool())
-        return Captured(recorded, closure, key, memory, [param.grad for param in self._params])
+        recorded = recorder.capture(self._owner, work)
+        grads = [param.grad for param in self._params]
+        return Captured(recorded, closure, key, memory, grads, limits)
 
     def abort(self) -> None:
         """After an exception: the parameters go back to the last accepted point."""

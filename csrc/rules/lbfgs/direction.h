@@ -34,6 +34,15 @@ struct Gram {
   double* a;
   double* c;
   Term* terms;
+
+  static constexpr int kScratchPerPair = kProductCount + 2 + sizeof(Term) / sizeof(double);
+
+  TOC_INLINE void use_scratch(double* scratch) {
+    products = reinterpret_cast<double (*)[kProductCount]>(scratch);
+    a = scratch + int64_t{capacity} * kProductCount;
+    c = a + capacity;
+    terms = reinterpret_cast<Term*>(c + capacity);
+  }
 };
 
 // A Team is the threads of one problem. Each of its methods returns when all of them have finished:

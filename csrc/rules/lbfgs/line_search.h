@@ -21,6 +21,7 @@ struct Trial {
   double start_slope;  // At step 0. Like the slope, it leaves out what the closure has clamped.
   double predicted;    // The change of the loss that the starting gradient predicts for this move.
   bool moved;          // Whether any parameter differs from the start.
+  double wall;  // The step at which the path first bends, at a bound or at 0. Infinite if not yet.
 };
 
 enum class Verdict : uint8_t {
@@ -38,6 +39,7 @@ struct LineSearch {
   // A kink never meets the curvature condition, so a search with a decrease in hand ends sooner.
   static constexpr int kTrialsToSettle = 10;
   static constexpr int kMostTrials = 40;
+  static constexpr double kPastWall = 1.001;  // So that rounding cannot fall short of it.
 
   Point low;
   Point high;  // Its step is 0 until it is found.
@@ -65,6 +67,9 @@ struct LineSearch {
         trial.predicted < 0 && point.value <= kSufficientDecrease * trial.predicted;
     const bool flat = std::abs(point.slope) <= -kCurvature * trial.start_slope;
     if (decreased && flat) return Verdict::kAccept;
+    // Past a wall the slope has jumped, and may never be flat.
+    const bool bent = trial.wall < INFINITY;
+    if (decreased && bent && (point.slope > 0 || high.step > 0)) return Verdict::kAccept;
     if (settling != 0) return decreased ? Verdict::kAccept : Verdict::kFail;
 
     const bool is_best = decreased && point.value < best_value;
@@ -88,10 +93,18 @@ struct LineSearch {
       return settle(is_best || (decreased && spare < 1));
     const bool creeping = was_bracketed && high.step - low.step > 0.7 * old_width;
     next = high.step == 0 ? extrapolate(previous) : interpolate(creeping);
+    if (bent && !descends) next = towards_wall(kPastWall * trial.wall);
     return Verdict::kContinue;
   }
 
  private:
+  // The minimum may lie at the bend. Steps that only came near it would never free the search of
+  // that variable, so the wall itself is tried before anything shorter.
+  [[nodiscard]] TOC_INLINE double towards_wall(double wall) const {
+    if (!(wall > low.step && wall < 0.99 * high.step)) return next;
+    return next < wall || bracketed_trials >= 2 ? wall : next;
+  }
+
   // Ends the search without the curvature condition.
   TOC_INLINE Verdict settle(bool take_trial) {
     if (take_trial) return Verdict::kAccept;

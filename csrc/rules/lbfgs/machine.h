@@ -74,8 +74,8 @@ struct Machine {
   double accepted;
   double origin;
   double step;
-  double
-      pending;  // Whether the last move has yet to become a pair: 1, or 2 if it was not evaluated.
+  // Whether the last move has yet to become a pair: 1, or 2 if it was not evaluated.
+  double pending;
   double has_moved;
 
   // The plan.
@@ -93,13 +93,14 @@ struct Machine {
   Progress progress;
   LineSearch search;
 
-  TOC_INLINE void evaluate(const Settings& settings, double value, const double* measures) {
+  TOC_INLINE void evaluate(const Settings& settings, double evaluated, const double* measures) {
+    const double value = evaluated + measures[kPenalty];
     new_pair = new_direction = 0;
     if (settings.phase == Phase::kPair) return import_pair(settings, measures);
     const bool finite =
         is_finite(value) && is_finite(measures[kGg] + measures[kSs] + measures[kYy]);
     if (settings.phase == Phase::kEntry) return enter(settings, value, measures, finite);
-    if (!is(status, kRunning)) return;  // A graph may replay a few times more than needed.
+    if (ignores(settings)) return;
     evaluations += 1;
     if (settings.line_search) {
       search_line(settings, finite ? value : NAN, measures);
@@ -108,6 +109,15 @@ struct Machine {
     } else {
       back_off(settings);
     }
+  }
+
+  // A graph may replay a few times more than needed, and a batch goes on for its other problems.
+  [[nodiscard]] TOC_INLINE bool ignores(const Settings& settings) const {
+    return settings.phase == Phase::kTrial && !is(status, kRunning);
+  }
+
+  [[nodiscard]] TOC_INLINE bool needs_products() const {
+    return new_pair != 0 || new_direction != 0;
   }
 
   // Takes the slope g·d of the new direction, and sets the first step along it.
@@ -201,7 +211,8 @@ struct Machine {
                                 std::isnan(value) ? NAN : measures[kSlope]},
                       .start_slope = measures[kStartSlope],
                       .predicted = measures[kPredicted],
-                      .moved = measures[kStepMax] != 0};
+                      .moved = measures[kStepMax] != 0,
+                      .wall = 1 / measures[kWall]};
     const Verdict verdict = search.judge(trial, settings.max_eval - evaluations);
     if (verdict == Verdict::kAccept) return accept(settings, value, measures);
     if (verdict == Verdict::kContinue) return try_step(settings, search.next);
@@ -284,9 +295,10 @@ struct Machine {
   // sᵀy is the mean curvature along the step. The change of the loss adds the cubic term, and so
   // gives the curvature at the step's end, where the next one starts (Biggs, 1971).
   TOC_INLINE void weigh_pair(const Settings& settings, double change, const double* measures) {
-    if (!(measures[kSy] > 1e3 * progress.rounding(settings.precision, loss))) return;
-    const double beyond_trapezoid = measures[kPredicted] + measures[kSy] / 2 - change;
-    y_weight = at_most(at_least(1 + 6 * beyond_trapezoid / measures[kSy], 0.25), 4.0);
+    const double sy = measures[kSy] - measures[kJump];
+    if (!(sy > 1e3 * progress.rounding(settings.precision, loss))) return;
+    const double beyond_trapezoid = measures[kPredicted] + sy / 2 - change;
+    y_weight = at_most(at_least(1 + 6 * beyond_trapezoid / sy, 0.25), 4.0);
   }
 
   // A zero step stands for no pair, and asks for the direction at the given gradient.

@@ -17,6 +17,8 @@ enum Measure : uint8_t {
   kGg,
   kGradSum,      // Σ|g|
   kSensitivity,  // Σ|g|·(|θ| + 1)
+  kJump,         // The part of sᵀy that is the pseudo-gradient's jump on reaching a wall.
+  kPenalty,
   // Maxima.
   kGradMax,
   kStepMax,
@@ -24,6 +26,7 @@ enum Measure : uint8_t {
   kParamMax,
   kRelativeStep,  // max |s| / (|θ| + the typical size)
   kFineStep,      // The same with a far smaller typical size.
+  kWall,          // 1 / the step at which the path met its first wall, or 0.
   kMeasureCount,
 };
 

@@ -55,6 +55,8 @@ struct Progress {
     still = measures[kRelativeStep] < at_most(100 * precision.params, 1.5 * relative_step) ? 1 : 0;
     relative_step = measures[kRelativeStep];
     fine_step = measures[kFineStep];
+    // A step that a wall has cut short says nothing of how far the minimum is.
+    if (measures[kWall] > 0) relative_step = fine_step = INFINITY;
     decrease = -measures[kPredicted];
     note_point(loss, measures);
   }
@@ -74,7 +76,7 @@ struct Progress {
   TOC_INLINE double change(Precision precision, double loss, double value, const double* measures) {
     const double observed = value - loss;
     const double first = measures[kPredicted];
-    const double last = first + measures[kSy];
+    const double last = first + measures[kSy] - measures[kJump];
     const double trapezoid = (first + last) / 2;
     // A change far beyond what either slope allows shows how noisy the loss is.
     const double excess = std::abs(observed - trapezoid);

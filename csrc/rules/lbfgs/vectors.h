@@ -1,6 +1,7 @@
 // The elementwise parts of L-BFGS: between the parameters and the solver's flat vectors.
 #pragma once
 
+#include "rules/lbfgs/limits.h"
 #include "rules/lbfgs/machine.h"
 #include "rules/rule.h"
 
@@ -14,6 +15,9 @@ enum VectorIndex : uint8_t {
   kDirection = 4,
   kVectorCount = 5
 };
+
+// Likewise, for a problem with bounds or a penalty. Its sets hold the pseudo-gradient.
+enum LimitIndex : uint8_t { kLower, kUpper, kL1, kLimitCount };
 
 struct VectorOptions {
   const Machine* machine;
@@ -70,13 +74,32 @@ struct Move {
   }
 };
 
+template <class T, class Real>
+struct MoveWithin : Move<T, Real> {
+  using Operands =
+      OperandList<Write<T>, InSet<Read<Real>, Set::kOrigin>, Read<Real>,
+                  InSet<Read<Real>, Set::kAccepted>, Read<Real>, Read<Real>, Read<Real>>;
+  using Move<T, Real>::Move;
+
+  TOC_INLINE void operator()(T& param, Real origin, Real direction, Real accepted_grad, Real lower,
+                             Real upper, Real l1) const {
+    const Limits<Real> limits{lower, upper, l1};
+    const Real open = limits.open_direction(origin, accepted_grad, direction);
+    param = this->along.stored(limits.stop(origin, this->along.point(origin, open)));
+  }
+};
+
+template <class T, class Real, class... Further>
+using TrialOperands =
+    OperandList<Read<T>, Read<T>, InSet<Read<Real>, Set::kOrigin>, Read<Real>,
+                InSet<Read<Real>, Set::kAccepted>, InSet<Read<Real>, Set::kAccepted>,
+                InSet<Write<Real>, Set::kTrial>, InSet<Write<Real>, Set::kTrial>, Further...>;
+
 // Copies an evaluated point and its gradient into the trial set, and takes its measures.
 template <class T, class Real>
 struct MeasureTrial : Measures {
   using Maximum = Real;
-  using Operands = OperandList<Read<T>, Read<T>, InSet<Read<Real>, Set::kOrigin>, Read<Real>,
-                               InSet<Read<Real>, Set::kAccepted>, InSet<Read<Real>, Set::kAccepted>,
-                               InSet<Write<Real>, Set::kTrial>, InSet<Write<Real>, Set::kTrial>>;
+  using Operands = TrialOperands<T, Real>;
   using Options = VectorOptions;
   using PerTensor = Nothing;
 
@@ -95,20 +118,41 @@ struct MeasureTrial : Measures {
   TOC_INLINE void operator()(T param, T grad, Real origin, Real direction, Real accepted_point,
                              Real accepted_grad, Real& point, Real& gradient,
                              Totals&& totals) const {
-    // The user may have rewritten the parameter, or the closure clamped it.
     const Real intended = along.point(origin, direction);
-    const bool as_intended = widen(along.stored(intended)) == widen(param);
-    const Real x = as_intended && keep_unrounded ? intended : static_cast<Real>(widen(param));
+    const Real x = point_of(param, intended);
     const Real g = grad_sign * widen(grad);
-    const Real s = x - accepted_point;
-    const Real y = g - accepted_grad;
-    const double d = as_intended ? direction : 0;
+    const Real d = is_at(param, intended) ? direction : 0;
     point = x;
     gradient = g;
+    measure({x, g, d}, {accepted_point, accepted_grad, d}, totals);
+  }
 
-    totals.add(kSlope, g * d);
-    totals.add(kStartSlope, accepted_grad * d);
-    totals.add(kPredicted, double{accepted_grad} * s);
+ protected:
+  // One end of the step, with the direction of the path there.
+  struct End {
+    Real x;
+    Real g;
+    Real d;
+  };
+
+  // The user may have rewritten the parameter, or the closure clamped it.
+  [[nodiscard]] TOC_INLINE bool is_at(T param, Real intended) const {
+    return widen(along.stored(intended)) == widen(param);
+  }
+
+  [[nodiscard]] TOC_INLINE Real point_of(T param, Real intended) const {
+    return is_at(param, intended) && keep_unrounded ? intended : static_cast<Real>(widen(param));
+  }
+
+  template <class Totals>
+  TOC_INLINE void measure(End trial, End start, Totals& totals) const {
+    const Real x = trial.x;
+    const Real g = trial.g;
+    const Real s = x - start.x;
+    const Real y = g - start.g;
+    totals.add(kSlope, double{g} * trial.d);
+    totals.add(kStartSlope, double{start.g} * start.d);
+    totals.add(kPredicted, double{start.g} * s);
     totals.add(kSy, double{s} * y);
     totals.add(kSs, double{s} * s);
     totals.add(kYy, double{y} * y);
@@ -122,6 +166,42 @@ struct MeasureTrial : Measures {
     totals.raise(kFineStep, std::abs(s) / (std::abs(x) + Real(1e-4) * typical_size));
     totals.raise(kRelativeStep, std::abs(s) / (std::abs(x) + typical_size));
   }
+};
+
+template <class T, class Real>
+struct MeasureWithin : MeasureTrial<T, Real> {
+  using Operands = TrialOperands<T, Real, Read<Real>, Read<Real>, Read<Real>>;
+  using MeasureTrial<T, Real>::MeasureTrial;
+
+  template <class Totals>
+  TOC_INLINE void operator()(T param, T grad, Real origin, Real direction, Real accepted_point,
+                             Real accepted_grad, Real& point, Real& gradient, Real lower,
+                             Real upper, Real l1, Totals&& totals) const {
+    const Limits<Real> limits{lower, upper, l1};
+    const Real open = limits.open_direction(origin, accepted_grad, direction);
+    const Real goal = this->along.point(origin, open);
+    const Real intended = limits.stop(origin, goal);
+    const Real x = this->point_of(param, intended);
+    const Real smooth = this->grad_sign * widen(grad);
+    const Real g = limits.pseudo_gradient(x, smooth);
+    const Real d = this->is_at(param, intended) ? open : 0;
+    const bool stopped = intended != goal;
+    point = x;
+    gradient = g;
+    this->measure({x, g, stopped ? 0 : d}, {accepted_point, accepted_grad, d}, totals);
+    // A wall may hold an infinite derivative, as that of √x at 0.
+    const Real jump = g - limits.derivative(x + accepted_point, smooth);
+    totals.add(kJump, double{is_finite(jump) ? jump : 0} * (x - accepted_point));
+    totals.raise(kWall, stopped && intended != origin ? d / (intended - origin) : 0);
+    totals.add(kPenalty, double{l1} * std::abs(x));
+  }
+};
+
+// The two rules for parameters of type T.
+template <class T, class Real, bool kLimited>
+struct Rules {
+  using Measure = std::conditional_t<kLimited, MeasureWithin<T, Real>, MeasureTrial<T, Real>>;
+  using Mover = std::conditional_t<kLimited, MoveWithin<T, Real>, Move<T, Real>>;
 };
 
 // One element of a new pair, scaled to near 1 so that float16 can hold it.

@@ -1,0 +1,52 @@
+"""A run on a batch of independent problems, which share their evaluations and nothing else."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._lbfgs_solver import Loss, Report
+from .evaluation import losses_of
+from .result import CONVERGED, STATUSES, Result
+from .run import Run
+
+
+class BatchRun(Run):
+    """Its one parameter has a row for each problem."""
+
+    def unfinished(self) -> int:
+        return int((self._solver.field("status") == 0).sum())
+
+    def result(self) -> Result:
+        fields = self._solver.tensors["machine"][:, : Report._fields.index("searches")]
+        status, loss, grad_norm, iterations, evaluations = fields.T.contiguous().clone()
+        codes = status.long()
+        names = [self._status or STATUSES[0], *STATUSES[1:]]
+        converged = torch.tensor([name in CONVERGED for name in names], device=codes.device)
+        unknown = codes == STATUSES.index("non_finite_start")
+        return Result(
+            self._accepted_points(),
+            loss.masked_fill_(unknown, math.nan),
+            grad_norm.masked_fill_(unknown, math.nan),
+            iterations.long(),
+            evaluations.long(),
+            converged[codes],
+            [names[code] for code in codes.tolist()],
+        )
+
+    def _accepted_points(self) -> Tensor:
+        """While some problems have accepted their trial, others are in the middle of a search."""
+        (param,) = self._params
+        points = torch.empty_like(param)
+        self._solver.copy_accepted(points)
+        return points
+
+    def _loss_of(self, returned: Any) -> Loss:
+        return losses_of(returned, self._device)
+
+    def _require_finite_start(self, report: Report, loss: Any) -> None:
+        """A problem that cannot start gets a status, and the others go on."""
+
+    def _iterations(self, report: Report) -> float:
+        return float(self._solver.field("iterations").sum())
