@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from harness import assert_same, closure_for, regression
@@ -105,3 +107,12 @@ def test_closure_that_cannot_be_captured_is_named(spoil):
     assert fit.x.tolist() == [-1.2, 1]
     assert torch.rand(1, device="cuda") < 1
     assert fit.solve().loss < 1e-10
+
+
+def test_an_old_graph_is_not_collected_during_a_capture():
+    def function(x):
+        assert gc.isenabled() != torch.cuda.is_current_stream_capturing()
+        return rosenbrock(x)
+
+    assert Fit(function, [-1.2, 1], "cuda", cuda_graph=True).solve().converged
+    assert gc.isenabled()

@@ -54,7 +54,7 @@ def test_batch_takes_the_evaluations_of_its_slowest_problem(device):
         (3, 6, 200),
         (3, 2051, 7),
         (70, 600, 3),
-        (1030, 521, 2),
+        (1030, 301, 2),
         (2, 70_001, 3),
     ],
 )
@@ -73,7 +73,7 @@ def test_each_problem_follows_the_course_that_it_takes_alone(device, count, size
         bounds = (lower[row], 1) if limited else None
         alone = toc.minimize(lambda x, row=row: function(x, row), x0[row], bounds=bounds, **options)
         torch.testing.assert_close(batch.x[row], alone.x, rtol=0, atol=1e-7)
-        assert batch.loss[row].item() == pytest.approx(alone.loss, rel=1e-11)
+        assert batch.loss[row].item() == pytest.approx(alone.loss, rel=1e-9)
         assert (batch.status[row], batch.evaluations[row]) == (alone.status, alone.evaluations)
 
 

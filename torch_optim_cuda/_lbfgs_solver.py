@@ -98,7 +98,7 @@ class Solver:
         self.tensors = tensors
         self.limits: Tensor | None = None
         """Three vectors: the lower and upper bounds and the L1 weights. A batch may share them."""
-        self._batched = tensors["machine"].dim() > 1
+        self.batched = tensors["machine"].dim() > 1
         self._mailbox = torch.empty(_MACHINE_DOUBLES, dtype=torch.float64, device="cpu")
         self._mailbox_is_current = False
 
@@ -137,7 +137,7 @@ class Solver:
     def summary(self) -> Tensor:
         """The report, on the device. A batch has the least of each field: it runs if any does."""
         machine: Tensor = self.tensors["machine"]
-        return machine[:, : len(Report._fields)].amin(0) if self._batched else machine
+        return machine[:, : len(Report._fields)].amin(0) if self.batched else machine
 
     def report(self) -> Report:
         """Waits for the device, unless `advance` has just done so."""
@@ -177,7 +177,7 @@ class Solver:
 
         `wait` makes the next `report` cheap, and lets the GPU compute the direction meanwhile.
         """
-        tensors, wait = self.tensors, wait and not self._batched
+        tensors, wait = self.tensors, wait and not self.batched
         _advance(
             params,
             grads,

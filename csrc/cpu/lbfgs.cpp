@@ -14,6 +14,8 @@ constexpr int64_t kLeastShare = 1024;
 constexpr int64_t kMostShares = 256;
 
 struct OneThread {
+  static constexpr bool kThreadPerRow = false;
+
   template <class Function>
   void once(const Function& function) const {
     function();

@@ -14,10 +14,18 @@ namespace {
 using cuda::kThreads;
 using cuda::kWarp;
 
+// Pairs whose products one block takes. Each such group reads the gradient again, from the L2
+// cache.
+constexpr int kGroup = 5;
+constexpr int kGroupProducts = kGroup * kProductCount;
+// On a short vector the second pass is bound by latency, so it loads many pairs before it uses one.
+constexpr int kPairsInFlight = 10;
 constexpr int kMostProductBlocks = 1600;
 constexpr int kTeamThreads = 1024;
 
 struct Block {
+  static constexpr bool kThreadPerRow = false;
+
   template <class Function>
   __device__ void once(const Function& function) const {
     each(1, [&](int /*i*/) { function(); });
@@ -34,9 +42,20 @@ struct Block {
   __device__ void sum_rows(int count, const RangeOf& range_of, const TermOf& term,
                            const Done& done) const {
     constexpr int kLanes = 8;
+    constexpr int kLoads = 8;
     const int lane = threadIdx.x % kLanes;
     for (int i = threadIdx.x / kLanes; i < count; i += blockDim.x / kLanes) {
-      double sum = sum_terms<kLanes, 8>(range_of(i), lane, [&](int j) { return term(i, j); });
+      const Range range = range_of(i);
+      double sum = 0;
+      for (int first = range.begin + lane; first < range.end; first += kLoads * kLanes) {
+#pragma unroll
+        for (int load = 0; load < kLoads; ++load) {
+          // Repeating a term keeps the loads free of branches, so that they overlap.
+          const int j = first + load * kLanes;
+          const double value = term(i, j < range.end ? j : first);
+          sum += j < range.end ? value : 0;
+        }
+      }
       sum = cuda::warp_reduce<kLanes>(sum, [](double a, double b) { return a + b; });
       if (lane == 0) done(i, sum);
     }
@@ -104,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     rows[row] = problem.template pair<Stored>(history, machine.slot(age, problem.gram.capacity));
   });
   double sums[kGroupProducts] = {};
-  multiply_group<Real, Stored>(
+  multiply_group<Real, Stored, kGroup>(
       problem.vectors, machine, count, first, [&](int row) { return rows[row]; },
       int64_t{blockIdx.x / sharing.groups} * kThreads + threadIdx.x,
       int64_t{sharing.stripes} * kThreads, sums);
@@ -184,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       rows[i] = problem.template pair<Stored>(history, machine.slot(first + i, gram.capacity));
       terms[i] = direction.expanded(gram.terms[first + i]);
     });
-    direction.add(staged, [&](int row) { return rows[row]; }, terms);
+    direction.template add<kPairsInFlight>(staged, [&](int row) { return rows[row]; }, terms);
   }
   if (pack < packs) direction.store(problem.vectors, machine.gamma);
 }

@@ -10,9 +10,10 @@ namespace {
 using cuda::kThreads;
 using cuda::kWarp;
 
-// So many warps fill the GPU, and up to so many packs one warp is quicker than four more kernels.
+// Up to so many packs a team is quicker than the four long stages, and so many teams fill a GPU.
 constexpr int64_t kEnoughProblems = 1024;
-constexpr int64_t kShortPacks = 128;
+constexpr int64_t kShortPacks = 64;
+constexpr int64_t kMostGridRows = 65535;
 
 template <class Rule, class... Totals>
 __device__ __forceinline__ void apply_to_pack(const VectorOptions& options, const Task<Rule>& task,
@@ -23,7 +24,7 @@ __device__ __forceinline__ void apply_to_pack(const VectorOptions& options, cons
 
 // `lanes` threads measure each stripe of each row. That is a power of two, and at most a warp.
 template <class Rule, class T>
-__global__ void __launch_bounds__(kThreads, cuda::kReduceBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, cuda::kResidentBlocks<Rule>)
     measure_rows(const __grid_constant__ Problem<RealOf<T>> problems, Rows<T> params, Rows<T> grads,
                  int lanes) {
   const int stripes = problems.measures.used;
@@ -65,11 +66,6 @@ __global__ void __launch_bounds__(kThreads)
                 index - row * packs);
 }
 
-int knob(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : value;
-}
-
 }  // namespace
 
 template <class T, bool kLimited>
@@ -78,25 +74,26 @@ void advance_batch(const Context& context, const Problem<RealOf<T>>& given, cons
   using Real = RealOf<T>;
   const int64_t count = given.vectors.count;
   const int64_t packs = given.vectors.length / kWidth<Real>;
-  const bool in_teams = knob("TEAMS", count >= kEnoughProblems || packs <= kShortPacks);
-  const auto lanes =
-      knob("MLANES", static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(packs, kWarp))));
+  const bool in_teams = packs <= kShortPacks ||
+                        (count >= kEnoughProblems && packs <= 4 * kShortPacks) ||
+                        count > kMostGridRows;
+  const auto lanes = static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(packs, kWarp)));
   const auto stripes = static_cast<int>(
-      in_teams ? 1 : std::min({ceil_div(packs, lanes), 4 * kEnoughProblems / count, int64_t{256}}));
+      in_teams
+          ? 1
+          : std::min({ceil_div(packs, lanes), ceil_div(3 * kEnoughProblems, count), int64_t{512}}));
   Problem<Real> problems = given;
   problems.measures = {allocate(count * stripes * kMeasureCount), stripes};
   measure_rows<typename Rules<T, Real, kLimited>::Measure>
       <<<ceil_div(count * stripes * lanes, kThreads), kThreads, 0,
          static_cast<cudaStream_t>(context.stream)>>>(problems, params, grads, lanes);
 
-  const int team = knob("LANES", packs > 32 || problems.gram.capacity > 32  ? 32
-                                 : packs > 4 || problems.gram.capacity > 12 ? 8
-                                                                            : 4);
+  const int capacity = problems.gram.capacity;
   if (!in_teams) {
     advance<Real, Real>(context, problems, history, allocate, [] {}, nullptr);
-  } else if (team == 32) {
+  } else if (packs > 32 || capacity > 32) {
     advance_in_teams<Real, 32>(context, problems, history, allocate);
-  } else if (team == 8) {
+  } else if (packs > 4 || capacity > 12) {
     advance_in_teams<Real, 8>(context, problems, history, allocate);
   } else {
     advance_in_teams<Real, 4>(context, problems, history, allocate);

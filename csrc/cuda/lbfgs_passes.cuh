@@ -5,12 +5,6 @@
 
 namespace toc::lbfgs {
 
-// Pairs whose products one thread takes. Each such group reads the gradient again, from a cache.
-constexpr int kGroup = 5;
-constexpr int kGroupProducts = kGroup * kProductCount;
-// On a short vector the second pass is bound by latency, so it loads many pairs before it uses one.
-constexpr int kPairsInFlight = 10;
-
 template <class Real>
 constexpr int kWidth = 16 / sizeof(Real);
 
@@ -40,29 +34,13 @@ __device__ double shrunk(Stored value) {
   }
 }
 
-// One lane's part of a sum over the range, with kLoads terms in flight.
-template <int kLanes, int kLoads, class TermOf>
-__device__ __forceinline__ double sum_terms(Range range, int lane, const TermOf& term) {
-  double sum = 0;
-  for (int first = range.begin + lane; first < range.end; first += kLoads * kLanes) {
-#pragma unroll
-    for (int load = 0; load < kLoads; ++load) {
-      // Repeating a term keeps the loads free of branches, so that they overlap.
-      const int j = first + load * kLanes;
-      const double value = term(j < range.end ? j : first);
-      sum += j < range.end ? value : 0;
-    }
-  }
-  return sum;
-}
-
 // The first pass, for the group that begins `first` pairs before the newest, which is stored on the
 // way. `pair(row)` is that row of the group. It takes every `stride`th pack, from `begin`.
-template <class Real, class Stored, class Pair>
+template <class Real, class Stored, int kGroup, class Pair>
 __device__ __forceinline__ void multiply_group(const Vectors<Real>& vectors, const Machine& machine,
                                                int count, int first, const Pair& pair,
                                                int64_t begin, int64_t stride,
-                                               double (&sums)[kGroupProducts]) {
+                                               double (&sums)[kGroup * kProductCount]) {
   const bool stores = machine.new_pair != 0 && first == 0;
   const int latest = index_of(machine.latest, 1);
   const double s_factor = 1 / machine.s_scale;
@@ -122,7 +100,7 @@ class Combination {
         pack_(pack),
         gradient_(pack_at<Real>(vectors.get(index_of(machine.latest, 1), kGradient), pack)) {}
 
-  template <class Pair>
+  template <int kPairsInFlight, class Pair>
   __device__ __forceinline__ void add(int count, const Pair& pair, const Term* terms) {
     for (int row = 0; row < count; row += kPairsInFlight) {
       Packed<Stored, Real> s[kPairsInFlight];

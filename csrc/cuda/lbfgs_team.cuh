@@ -9,10 +9,18 @@
 namespace toc::lbfgs {
 
 constexpr int kTeamsBlock = 128;
+// These fit in 96 registers. For 10,000 problems of 32 variables an H100 takes 47 µs with them, and
+// 65 µs with the larger groups of the long stages, which leave room for four blocks.
+constexpr int kTeamsBlocksPerSm = 5;
+constexpr int kTeamGroup = 2;
+constexpr int kTeamProducts = kTeamGroup * kProductCount;
+constexpr int kTeamPairsInFlight = 5;
 constexpr int kMachineDoubles = sizeof(Machine) / sizeof(double);
 
 template <int kLanes>
 struct Team {
+  static constexpr bool kThreadPerRow = true;
+
   cooperative_groups::thread_block_tile<kLanes> tile =
       cooperative_groups::tiled_partition<kLanes>(cooperative_groups::this_thread_block());
 
@@ -31,16 +39,33 @@ struct Team {
   __device__ void sum_rows(int count, const RangeOf& range_of, const TermOf& term,
                            const Done& done) const {
     each(count, [&](int i) {
-      done(i, sum_terms<1, 5>(range_of(i), 0, [&](int j) { return term(i, j); }));
+      const Range range = range_of(i);
+      double sum = 0;
+      // All lanes start at 0, so that they read one line of a matrix together.
+#pragma unroll 5
+      for (int j = 0; j < range.end; ++j) {
+        const double value = term(i, j);
+        if (j >= range.begin) sum += value;
+      }
+      done(i, sum);
     });
+  }
+
+  // Asks for memory that a later stage will need, up to as much as the L2 cache can keep for all.
+  __device__ void prefetch(const void* data, int64_t bytes) const {
+#if __CUDA_ARCH__ >= 900
+    const int most = static_cast<int>(at_most<int64_t>(bytes, 512 * kLanes));
+    if (tile.thread_rank() == 0 && most > 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(most));
+#endif
   }
 };
 
 // Each team's shared memory is its machine, its measures and, unless `far` is given, its scratch.
 template <class Real, int kLanes>
-__global__ void __launch_bounds__(kTeamsBlock, 4)
+__global__ void __launch_bounds__(kTeamsBlock, kTeamsBlocksPerSm)
     advance_teams(const __grid_constant__ Problem<Real> problems, Real* pairs, int shared_stride,
-                  double* far) {
+                  double* far, int pre) {
   extern __shared__ double shared[];
   const int64_t row = int64_t{blockIdx.x} * (kTeamsBlock / kLanes) + threadIdx.x / kLanes;
   const Team<kLanes> team;
@@ -66,20 +91,29 @@ __global__ void __launch_bounds__(kTeamsBlock, 4)
     if (at == i + lane) own[at] = loaded;
   }
   team.tile.sync();
+  pairs += problem.history_offset;
+  if (pre) {
+    team.prefetch(pairs, 2 * vectors.length * sizeof(Real) * machine.pair_count(capacity));
+    team.prefetch(problem.gram.r_inverse, 2 * sizeof(double) * capacity * capacity);
+    team.prefetch(problem.gram.scales, sizeof(Term) * capacity);
+  }
+  team.tile.sync();
   team.once([&] { machine.evaluate(problem.settings, value, measures); });
 
+  const int oldest = machine.slot(0, capacity);
   const auto pair = [&](int age) {
-    return pairs + problem.history_offset + 2 * vectors.length * machine.slot(age, capacity);
+    return pairs +
+           2 * vectors.length * (oldest + age < capacity ? oldest + age : oldest + age - capacity);
   };
   if (machine.needs_products()) {
     const int count = machine.pair_count(capacity);
-    for (int first = 0; first < count; first += kGroup) {
-      double sums[kGroupProducts] = {};
-      multiply_group<Real, Real>(
+    for (int first = 0; first < count; first += kTeamGroup) {
+      double sums[kTeamProducts] = {};
+      multiply_group<Real, Real, kTeamGroup>(
           vectors, machine, count, first, [&](int i) { return pair(count - 1 - first - i); }, lane,
           kLanes, sums);
 #pragma unroll
-      for (int i = 0; i < kGroupProducts; ++i) {
+      for (int i = 0; i < kTeamProducts; ++i) {
         const int age = count - 1 - first - i / kProductCount;
         const double total =
             cuda::warp_reduce<kLanes>(sums[i], [](double a, double b) { return a + b; });
@@ -95,7 +129,7 @@ __global__ void __launch_bounds__(kTeamsBlock, 4)
     team.each(count, [&](int i) { terms[i] = Combination<Real, Real>::expanded(terms[i]); });
     for (int64_t pack = lane; pack < vectors.length / kWidth<Real>; pack += kLanes) {
       Combination<Real, Real> direction(vectors, machine, pack);
-      direction.add(count, pair, terms);
+      direction.template add<kTeamPairsInFlight>(count, pair, terms);
       direction.store(vectors, machine.gamma);
     }
   }
@@ -103,6 +137,11 @@ __global__ void __launch_bounds__(kTeamsBlock, 4)
 }
 
 // The history is one part, and the measures are one row for each problem.
+inline int knob(const char* name, int value) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : value;
+}
+
 template <class Real, int kLanes>
 void advance_in_teams(const Context& context, const Problem<Real>& problems, const History& history,
                       const Allocate& allocate) {
@@ -115,9 +154,9 @@ void advance_in_teams(const Context& context, const Problem<Real>& problems, con
   const int stride = (kMachineDoubles + kMeasureCount + (near ? scratch : 0)) | 1;
   advance_teams<Real, kLanes>
       <<<ceil_div(count, kTeams), kTeamsBlock, kTeams * stride * sizeof(double),
-         static_cast<cudaStream_t>(context.stream)>>>(problems,
-                                                      static_cast<Real*>(history.parts[0]), stride,
-                                                      near ? nullptr : allocate(count * scratch));
+         static_cast<cudaStream_t>(context.stream)>>>(
+          problems, static_cast<Real*>(history.parts[0]), stride,
+          near ? nullptr : allocate(count * scratch), knob("PRE", 1));
 }
 
 }  // namespace toc::lbfgs

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._lbfgs_solver import Loss, Report
 from .evaluation import losses_of
-from .result import CONVERGED, STATUSES, Result
+from .result import CONVERGED, STATUSES, Result, Statuses
 from .run import Run
 
 
@@ -19,27 +19,26 @@ class BatchRun(Run):
         return int((self._solver.field("status") == 0).sum())
 
     def result(self) -> Result:
-        fields = self._solver.tensors["machine"][:, : Report._fields.index("searches")]
-        status, loss, grad_norm, iterations, evaluations = fields.T.contiguous().clone()
-        codes = status.long()
-        names = [self._status or STATUSES[0], *STATUSES[1:]]
-        converged = torch.tensor([name in CONVERGED for name in names], device=codes.device)
-        unknown = codes == STATUSES.index("non_finite_start")
+        fields = self._solver.tensors["machine"][:, : Report._fields.index("searches")].T
+        status, loss, grad_norm, iterations, evaluations = fields.clone(
+            memory_format=torch.contiguous_format
+        )
+        unknown = status == STATUSES.index("non_finite_start")
         return Result(
             self._accepted_points(),
             loss.masked_fill_(unknown, math.nan),
             grad_norm.masked_fill_(unknown, math.nan),
             iterations.long(),
             evaluations.long(),
-            converged[codes],
-            [names[code] for code in codes.tolist()],
+            (status > 0) & (status <= len(CONVERGED)),
+            Statuses(status, [self._status or STATUSES[0], *STATUSES[1:]]),
         )
 
     def _accepted_points(self) -> Tensor:
         """While some problems have accepted their trial, others are in the middle of a search."""
-        (param,) = self._params
-        points = torch.empty_like(param)
-        self._solver.copy_accepted(points)
+        points = self._params[0].detach().clone()
+        if self._callback is not None:
+            self._solver.copy_accepted(points)
         return points
 
     def _loss_of(self, returned: Any) -> Loss:

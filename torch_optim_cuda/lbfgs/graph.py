@@ -1,5 +1,6 @@
 """Captures an evaluation and the machine's advance as one CUDA graph, and replays it."""
 
+import gc
 import math
 import warnings
 from collections import defaultdict, deque
@@ -14,7 +15,7 @@ from .._autograd import graph_nodes
 from .._lbfgs_solver import Report, Settings, Solver
 
 # Replays between two looks at the machine. Two such runs are in flight, so the GPU never waits.
-_REPLAYS_PER_LOOK = 8
+_REPLAYS_PER_LOOK, _REPLAYS_PER_LOOK_AT_BATCH = 8, 4
 _IDLE_POOL_BYTES = 2**28
 
 
@@ -101,6 +102,19 @@ def _refusing_to_synchronise() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """To free an old graph in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def _capture(owner: str, work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
     """On the current stream. `torch.cuda.graph` would first empty the cache and collect garbage."""
     graph = torch.cuda.CUDAGraph()
@@ -141,6 +155,8 @@ def replay_until_done(
 
     It stays within `max_iter` and `max_eval`, unless a batch ends unevenly.
     """
+    per_look = _REPLAYS_PER_LOOK_AT_BATCH if solver.batched else _REPLAYS_PER_LOOK
+    stream = torch.cuda.current_stream()
     in_flight: deque[tuple[int, Tensor, torch.cuda.Event]] = deque()
     while report.status == 0:
         room = min(
@@ -148,15 +164,11 @@ def replay_until_done(
             (settings.max_eval or math.inf) - report.evaluations,
         ) - sum(count for count, _, _ in in_flight)
         if not in_flight or (room > 0 and len(in_flight) < 2):
-            count = int(min(max(room, 1), _REPLAYS_PER_LOOK))
+            count = int(min(max(room, 1), per_look))
             for _ in range(count):
                 replay()
-            copy, copied = (
-                solver.summary().to("cpu", non_blocking=True),
-                torch.cuda.Event(),
-            )
-            copied.record()
-            in_flight.append((count, copy, copied))
+            copy = solver.summary().to("cpu", non_blocking=True)
+            in_flight.append((count, copy, stream.record_event()))
         else:
             _, copy, copied = in_flight.popleft()
             copied.synchronize()

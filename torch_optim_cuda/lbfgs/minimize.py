@@ -90,7 +90,9 @@ def minimize(
             captured = run.capture(objective, recorder) if recorder and run.running else None
             run.finish(objective, captured)
         result = _with_own_point(run.result())
-        if batched and {"line_search_failed", "precision_limit"} & {*result.status}:
+        if batched and (
+            "precision_limit" in result.status or "line_search_failed" in result.status
+        ):
             objective.require_independence()
         return result
 

@@ -1,7 +1,9 @@
 """How an L-BFGS run stands, or why it has stopped."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -19,12 +21,41 @@ STATUSES = (
     "non_finite_start",
     "stopped_by_callback",
 )
-CONVERGED = frozenset({"small_gradient", "small_step", "small_change", "precision_limit"})
+CONVERGED = STATUSES[1:5]
+
+
+class Statuses(Sequence[str]):
+    """Reads like a list of names. To build one would take longer than some solves."""
+
+    def __init__(self, codes: Tensor, names: Sequence[str]) -> None:
+        self._codes, self._names = codes, names
+
+    @cached_property
+    def _list(self) -> list[str]:
+        return [self._names[code] for code in self._codes.long().tolist()]
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._list[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._list)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names and bool((self._codes == self._names.index(name)).any())
+
+    def __eq__(self, other: object) -> bool:
+        return self._list == (other._list if isinstance(other, Statuses) else other)
+
+    def __repr__(self) -> str:
+        return repr(self._list)
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """For a batch, each field is a tensor with an entry for each problem, and `status` a list."""
+    """For a batch, each field is a tensor over the problems, and `status` a sequence."""
 
     x: Any
     """From `minimize`, the point. From `LBFGS`, the list of the parameters themselves."""

@@ -49,6 +49,8 @@ struct Gram {
 //   once(f)                                f() on one thread
 //   each(count, f)                         f(i) for every i
 //   sum_rows(count, range, term, done)     done(i, Σ term(i, j) over j in range(i)) for every i
+// With kThreadPerRow, neighbouring threads take neighbouring i, so the matrices are read
+// transposed.
 struct Range {
   int begin;
   int end;
@@ -82,7 +84,8 @@ class Recursion {
   }
 
   [[nodiscard]] TOC_INLINE double& at(double* matrix, int i, int j) const {
-    return matrix[int64_t{slot(i)} * gram_.capacity + slot(j)];
+    return matrix[int64_t{slot(Team::kThreadPerRow ? j : i)} * gram_.capacity +
+                  slot(Team::kThreadPerRow ? i : j)];
   }
 
   TOC_INLINE void unscale(bool new_pair) const {
