@@ -30,9 +30,12 @@ def test_arguments_and_groups_are_torchs():
     def arguments(kind):
         return [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
 
-    assert arguments(toc.Adadelta) == arguments(torch.optim.Adadelta)
+    extra = ("sparse_decay", inspect.Parameter.KEYWORD_ONLY, "exact")
+    assert arguments(toc.Adadelta) == [*arguments(torch.optim.Adadelta), extra]
     named = list(nn.Linear(2, 2).named_parameters())
-    assert toc.Adadelta(named).state_dict() == torch.optim.Adadelta(named).state_dict()
+    saved = toc.Adadelta(named).state_dict()
+    assert saved["param_groups"][0].pop("sparse_decay") == "exact"
+    assert saved == torch.optim.Adadelta(named).state_dict()
 
 
 def test_closure_runs_with_gradients_enabled(device):

@@ -62,12 +62,19 @@ def check_parameters(owner: str, params: Sequence[Tensor]) -> None:
 
 
 def check_like(
-    owner: str, what: str, tensor: object, like: Tensor, other: str, *, or_wider: bool = False
+    owner: str,
+    what: str,
+    tensor: object,
+    like: Tensor,
+    other: str,
+    *,
+    or_wider: bool = False,
+    or_sparse: bool = False,
 ) -> None:
-    """`or_wider` also accepts float32 where `like` has 16 bits."""
+    """`or_wider` also accepts float32 where `like` has 16 bits, and `or_sparse` the COO layout."""
     if not isinstance(tensor, Tensor):
         problem = f"is {type(tensor).__name__}, but must be a tensor"
-    elif tensor.layout != torch.strided:
+    elif tensor.layout != torch.strided and not (or_sparse and tensor.is_sparse):
         problem = "is sparse, but must be dense. Build embeddings with sparse=False"
     elif tensor.shape != like.shape:
         problem = f"has shape {list(tensor.shape)}, but {other} has {list(like.shape)}"

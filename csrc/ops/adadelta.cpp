@@ -1,6 +1,4 @@
-#include "rules/adadelta.h"
-
-#include "ops/options.h"
+#include "ops/adadelta_options.h"
 #include "ops/state.h"
 
 namespace toc {
@@ -12,10 +10,7 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
               double lr_value, const std::optional<Tensor>& lr_tensor, double rho, double eps,
               double weight_decay, bool maximize) {
   Call call("adadelta_", "params", param_list, Use::kWrite);
-  const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
-  if (!(rho >= 0 && rho <= 1)) call.name("rho").fail("must be between 0 and 1, got ", rho);
-  require_non_negative(call.name("eps"), eps);
-  require_non_negative(call.name("weight_decay"), weight_decay);
+  const AdadeltaOptions options(call, lr_value, lr_tensor, rho, eps, weight_decay, maximize);
 
   const Views params = call.params();
   const Views grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead);
@@ -28,21 +23,13 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
 
   const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
-    using Real = RealOf<T>;
     Batch<Adadelta<T>> batch(positions.size());
     for (const size_t i : positions) {
       batch.add(params[i],
                 {params[i].strided(), grads[i].strided(), square_avgs[i].strided(),
                  acc_deltas[i].strided(), kIs16Bit<T> ? compensations[i].strided() : Strided{}});
     }
-    for_each_element(scope.context,
-                     {.lr = lr.scalar<Real>(),
-                      .rho = static_cast<Real>(rho),
-                      .one_minus_rho = static_cast<Real>(1 - rho),
-                      .eps = static_cast<Real>(eps),
-                      .weight_decay = static_cast<Real>(weight_decay),
-                      .grad_sign = static_cast<Real>(maximize ? -1 : 1)},
-                     batch);
+    for_each_element(scope.context, options.for_rule<T>(), batch);
   });
   state.increment(scope.context, {steps});
 }

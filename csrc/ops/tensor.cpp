@@ -102,6 +102,13 @@ View int64_view(TensorRef tensor, const Name& name) {
   return view_of(tensor, name, DType::kFloat64, false);  // Only the width matters.
 }
 
+View integer_view(TensorRef tensor, const Name& name) {
+  const int32_t code = dtype_code(tensor, name);
+  const bool wide = code == aoti_torch_dtype_int64();
+  if (!wide && code != aoti_torch_dtype_int32()) name.fail("must have dtype int32 or int64");
+  return view_of(tensor, name, wide ? DType::kFloat64 : DType::kFloat32, false);
+}
+
 Device device_of(TensorRef tensor) {
   static const int32_t cpu = aoti_torch_device_type_cpu();
   const int32_t type = ask(aoti_torch_get_device_type, tensor);

@@ -72,6 +72,8 @@ struct Name {
 // The view borrows the tensor's memory, sizes and strides.
 View floating_view(TensorRef tensor, const Name& name);
 View int64_view(TensorRef tensor, const Name& name);
+// For int32 or int64. The view's dtype is the floating one of the same width.
+View integer_view(TensorRef tensor, const Name& name);
 
 Device device_of(TensorRef tensor);
 bool is_contiguous(const int64_t* sizes, const int64_t* strides, int rank);

@@ -26,8 +26,9 @@ struct Adadelta {
   TOC_INLINE Adadelta(const Options& options, const PerTensor& /*per_tensor*/)
       : o(options), lr(options.lr.get()) {}
 
-  template <class... Compensation>
-  TOC_INLINE void operator()(T& param, T grad, Real& square_avg, Real& acc_delta,
+  // Grad is T, or Real for a sum of lookups, which 16 bits would round or overflow.
+  template <class Grad, class... Compensation>
+  TOC_INLINE void operator()(T& param, Grad grad, Real& square_avg, Real& acc_delta,
                              Compensation&... compensation) const {
     const Real weight = load_weight(param, compensation...);
     // Without decay an infinite weight, as in a mask, must not turn into 0 * inf.

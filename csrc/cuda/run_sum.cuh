@@ -1,0 +1,166 @@
+// Sums the gradients of a run in a fixed order, however long it is.
+//
+// A thread that added a popular row's lookups one by one would outlast the rest of the step. So the
+// sorted entries are cut into groups of kFan, and those into blocks of kFan groups. Every group and
+// block that lies within one run is summed beforehand, and a run adds its ragged ends to these.
+#pragma once
+
+#include "cuda/table.cuh"
+#include "launch/rows.h"
+
+namespace toc::sparse {
+
+inline constexpr int kFan = 16;
+static_assert(kFan * kFan == cuda::kThreads);
+
+// The neighbouring elements of a row that one thread takes.
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Piece {
+  T values[kWidth];
+};
+
+template <class T, int kWidth>
+__device__ Piece<T, kWidth>& piece_at(const Rows& rows, int64_t row, int64_t column) {
+  T* first = kWidth > 1 ? rows.at<T>(row) + column : rows.at<T>(row, column);
+  return *reinterpret_cast<Piece<T, kWidth>*>(first);
+}
+
+struct Subtotals {
+  Rows of_groups;
+  Rows of_blocks;
+};
+
+// One piece of a sum of gradient rows.
+template <class T, int kWidth>
+class RunSum {
+ public:
+  using Real = RealOf<T>;
+
+  Piece<Real, kWidth> total{};
+
+  __device__ RunSum(const Gradient& gradient, int64_t column)
+      : gradient_(gradient), column_(column) {}
+
+  __device__ void add_lookup(int position) {
+    add_rows<T, 1>(gradient_.rows, 1, [&](int) { return position; }, true);
+  }
+
+  __device__ void add_group(int group) {
+    add_lookups(kFan, [&](int i) { return group * kFan + i; });
+  }
+
+  __device__ void add_block(const Subtotals& subtotals, int block) {
+    add_subtotals(subtotals.of_groups, kFan, [&](int i) { return block * kFan + i; });
+  }
+
+  __device__ void add_run(const Subtotals& subtotals, int begin, int end) {
+    const Ragged entries(begin, end);
+    add_lookups(entries.count, entries);
+    const Ragged groups(entries.first_whole, entries.end_whole);
+    add_subtotals(subtotals.of_groups, groups.count, groups);
+    add_subtotals(subtotals.of_blocks, groups.end_whole - groups.first_whole,
+                  [&](int i) { return groups.first_whole + i; });
+  }
+
+ private:
+  static constexpr int kInFlight = 4;
+
+  // The items of a range that lie before and after its whole sets of kFan.
+  struct Ragged {
+    int begin;
+    int first_whole;
+    int end_whole;
+    int count;
+
+    __device__ Ragged(int first, int end)
+        : begin(first),
+          first_whole((first + kFan - 1) / kFan),
+          end_whole(max(first_whole, end / kFan)),
+          count(end - first - (end_whole - first_whole) * kFan) {}
+
+    __device__ int operator()(int i) const {
+      return begin + i + (begin + i < first_whole * kFan ? 0 : (end_whole - first_whole) * kFan);
+    }
+  };
+
+  template <class EntryOf>
+  __device__ void add_lookups(int count, const EntryOf& entry_of) {
+    add_rows<T, kInFlight>(
+        gradient_.rows, count, [&](int i) { return gradient_.entries.position(entry_of(i)); },
+        true);
+  }
+
+  template <class RowOf>
+  __device__ void add_subtotals(const Rows& rows, int count, const RowOf& row_of) {
+    add_rows<Real, kInFlight>(rows, count, row_of, false);
+  }
+
+  // Loads kAtOnce rows before it adds any. Past the end it loads the last again, to save a branch.
+  template <class Value, int kAtOnce, class RowOf>
+  __device__ void add_rows(const Rows& rows, int count, const RowOf& row_of, bool are_lookups) {
+    const Lookups& lookups = gradient_.entries.lookups;
+#pragma unroll 1
+    for (int done = 0; done < count; done += kAtOnce) {
+      int numbers[kAtOnce];
+      Piece<Value, kWidth> pieces[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        numbers[i] = row_of(min(done + i, count - 1));
+        pieces[i] = piece_at<Value, kWidth>(rows, numbers[i], column_);
+      }
+      if (are_lookups && lookups.has_counts()) {
+        add(pieces, count - done, [&](Real value, int i) {
+          return value / static_cast<Real>(lookups.counts[numbers[i]]);
+        });
+      } else {
+        add(pieces, count - done, [](Real value, int) { return value; });
+      }
+    }
+  }
+
+  template <class Value, int kAtOnce, class Weigh>
+  __device__ void add(const Piece<Value, kWidth> (&pieces)[kAtOnce], int count,
+                      const Weigh& weigh) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const Real value = weigh(widen(pieces[i].values[lane]), i);
+        total.values[lane] += i < count ? value : 0;
+      }
+    }
+  }
+
+  const Gradient& gradient_;
+  int64_t column_;
+};
+
+// Fills in the subtotals of one block of entries. All threads of a thread block must call it: each
+// takes one group, and one of the kFan pieces from `first_column` on.
+template <class T, int kWidth>
+__device__ void write_subtotals(const Gradient& gradient, const Subtotals& subtotals, int block,
+                                int64_t first_column, int64_t width) {
+  using Real = RealOf<T>;
+  const Entries& entries = gradient.entries;
+  const auto within_run = [&](int begin, int length) {
+    return begin + length <= entries.size() && !entries.is_padding(begin) &&
+           entries.row(begin) == entries.row(begin + length - 1);
+  };
+  const int group = block * kFan + static_cast<int>(threadIdx.x / kFan);
+  const int64_t column = first_column + threadIdx.x % kFan * kWidth;
+
+  if (column < width && within_run(group * kFan, kFan)) {
+    RunSum<T, kWidth> sum(gradient, column);
+    sum.add_group(group);
+    piece_at<Real, kWidth>(subtotals.of_groups, group, column) = sum.total;
+  }
+  if (!within_run(block * kFan * kFan, kFan * kFan)) return;
+  __syncthreads();
+  if (column < width && threadIdx.x < kFan) {
+    RunSum<T, kWidth> sum(gradient, column);
+    sum.add_block(subtotals, block);
+    piece_at<Real, kWidth>(subtotals.of_blocks, block, column) = sum.total;
+  }
+}
+
+}  // namespace toc::sparse

@@ -1,0 +1,48 @@
+// The launchers of row rules, which each back end defines.
+#pragma once
+
+#include "launch/lookups.h"
+#include "rules/decay_log.h"
+
+namespace toc::sparse {
+
+// A tensor as a matrix of reals.
+struct Rows {
+  void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  template <class T>
+  [[nodiscard]] TOC_INLINE T* at(int64_t row, int64_t column = 0) const {
+    return static_cast<T*>(data) + row * row_stride + column * column_stride;
+  }
+};
+
+struct Table {
+  static constexpr size_t kMostOperands = 4;
+
+  Rows operands[kMostOperands];  // The rule's, in order.
+  int64_t rows;
+  int64_t width;
+  DecayLog log;
+};
+
+struct Gradient {
+  Rows rows;  // One for each lookup.
+  Entries entries;
+};
+
+// Applies the rule to each row that was looked up, with the sum of its gradients, each divided by
+// its count. Then it advances the log and `step`.
+template <class Rule>
+void update_touched_rows(const Context& context, const typename Rule::Options& options,
+                         const Table& table, const Gradient& gradient, float* step,
+                         const Allocate& allocate);
+
+// Applies the rule, with a zero gradient, to each row that awaits it, and zeroes the log. `after`
+// is the sort of the step that this completes, if any.
+template <class Rule>
+void sweep_rows(const Context& context, const typename Rule::Options& options, const Table& table,
+                const Sorted& after = {});
+
+}  // namespace toc::sparse
