@@ -128,15 +128,23 @@ def test_torch_goes_on_from_a_checkpoint(device):
     twins.check()
 
 
-def by_checkpoint(optimizer):
+def by_checkpoint(optimizer, export=toc.Adadelta.state_dict):
     other = toc.Adadelta(copy.deepcopy(optimizer.param_groups[0]["params"]))
-    other.load_state_dict(optimizer.state_dict())
+    other.load_state_dict(export(optimizer))
     return other
+
+
+def by_unsettled_checkpoint(optimizer):
+    return by_checkpoint(optimizer, torch.optim.Optimizer.state_dict)
+
+
+def by_pickle(optimizer):
+    return pickle.loads(pickle.dumps(optimizer))
 
 
 @pytest.mark.parametrize("sparse_decay", ["exact", "lazy"])
 @pytest.mark.parametrize(
-    "clone", [by_checkpoint, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+    "clone", [by_checkpoint, by_unsettled_checkpoint, by_pickle, copy.deepcopy]
 )
 def test_resume_is_bit_exact(device, clone, sparse_decay):
     twins = make_twins(device, torch.bfloat16)
@@ -235,9 +243,10 @@ def test_float16_duplicates_are_summed_in_float32(device):
         lambda memory: memory.view(10, 4, 6).transpose(1, 2),
     ],
 )
-def test_table_and_gradient_with_strides(device, make):
+@pytest.mark.parametrize("weight_decay", [0, 0.1])
+def test_table_and_gradient_with_strides(device, make, weight_decay):
     table = nn.Parameter(make(torch.randn(240, device=device)))
-    twins = SparseTwins([table])
+    twins = SparseTwins([table], weight_decay=weight_decay)
     for _ in range(3):
         transposed = random_like(table.new_empty(*table.shape[:0:-1], 5))
         transposed = transposed.permute(*reversed(range(table.dim())))

@@ -1,6 +1,7 @@
 """The functional form of the row-sparse step, and the ops beneath it."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -117,6 +118,14 @@ def test_last_row_and_padding_where_the_keys_gain_a_bit(device, rows):
     table.check()
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("lookups", [1023, 1024, 1025, 8192, 8193, 65_537, 2**18, 2**18 + 1])
+def test_sizes_at_which_the_sort_changes(device, lookups):
+    table = Table(device, 3000, 1)
+    table.step((3001 ** torch.rand(lookups)).long() - 2)
+    table.check()
+
+
 def test_very_wide_rows(device):
     table = Table(device, 3, 70_001)
     table.step(shuffled_runs([1, 1, 0, 33]))
@@ -148,11 +157,12 @@ def joined(*calls):
 
 
 @pytest.mark.kernels
-def test_tables_of_one_call_do_not_disturb_each_other(device):
-    tables = [Table(device, 5 + i, 2 + i, dtype) for i, dtype in enumerate(DTYPES)]
-    runs = [[3, 40, 1], [0, 0], [0, 300, 0, 2], [20, 1, 1, 1, 1, 1, 1, 1, 17]]
+@pytest.mark.parametrize("dtypes", [DTYPES, [torch.float32] * 30], ids=["mixed", "many"])
+def test_tables_of_one_call_do_not_disturb_each_other(device, dtypes):
+    tables = [Table(device, 8 + i, 2 + i % 3, dtype) for i, dtype in enumerate(dtypes)]
+    runs = [[3, 40, 1], [0, 0], [0, 600, 0, 2], [20, 1, 1, 1, 1, 1, 1, 1, 17]]
     calls = []
-    for table, lengths in zip(tables, runs, strict=True):
+    for table, lengths in zip(tables, itertools.cycle(runs)):
         table.step(shuffled_runs(lengths), run=lambda **call: calls.append(call))
     functional.sparse_adadelta(**joined(*calls, calls[0]))  # The last is a tied weight.
     for table in tables:
@@ -301,7 +311,7 @@ def test_bad_lookup_in_a_replay_is_reported():
     ("name", "spoil", "message"),
     [
         ("indices", lambda t: t[:2], r"grads\[0\] has shape \[3, 4\], but must .* \[2, 4\]"),
-        ("indices", lambda t: t[None], "must be a vector"),
+        ("indices", lambda t: t[:, None], "must be a vector"),
         ("indices", lambda t: t.float(), "must have dtype int32 or int64"),
         ("indices", lambda t: t.to_sparse(), "is sparse"),
         ("grads", lambda t: t[:, :3], r"has shape \[3, 3\]"),

@@ -1,5 +1,6 @@
 """Adadelta, fused into one pass over the parameters."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -8,14 +9,18 @@ from torch._compile import _disable_dynamo
 from torch.optim.adadelta import adadelta as torch_adadelta
 from torch.optim.optimizer import ParamsT
 
-from . import _decay_logs, _sparse_gradients, functional
-from ._decay_logs import DECAY_LOG, has_log
+from . import functional
+from ._decay_logs import DecayLogs, Entry, copy_logs, drop_logs
 from ._elementwise import Batch, ElementwiseOptimizer
-from ._optimizer import Closure, PerParam, all_params, evaluate
+from ._optimizer import Closure, Group, PerParam, State, all_params, evaluate
 from ._options import FLAG, FRACTION, NON_NEGATIVE, Option, either, one_of
 from ._pack import COMPENSATION, StateNames
-from ._sparse_gradients import is_sparse
+from ._sparse_gradients import check_sparse_gradient, rows_of, split_by_layout
 from .functional._sparse_adadelta import SparseDecay
+
+
+class _FirstSparseGradient(Exception):
+    """Ends a step that took all gradients for dense, before it has changed anything."""
 
 
 class Adadelta(ElementwiseOptimizer):
@@ -54,6 +59,8 @@ class Adadelta(ElementwiseOptimizer):
         "sparse_decay": one_of("exact", "lazy"),
     }
     _state_names = StateNames(counters=("step",), moments=("square_avg", "acc_delta"))
+    _has_tables: bool
+    """Whether a sparse gradient or a decay log has been seen."""
 
     def __init__(
         self,
@@ -81,23 +88,23 @@ class Adadelta(ElementwiseOptimizer):
             "sparse_decay": sparse_decay,
         }
         super().__init__(params, defaults)
-        self._forget_logs()
+        self._forget_tables()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for options in (self.defaults, *self.param_groups):
             options.setdefault("sparse_decay", "exact")  # torch's groups lack it.
-        self._forget_logs()
+        self._forget_tables()
 
     def step(self, closure: Closure | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns the closure's loss."""
         loss = evaluate(closure)
         if self.defaults["differentiable"]:
             self._step_with_autograd()
-        elif torch.compiler.is_compiling() and self._involves_tables():
-            self._update_eagerly()
+        elif torch.compiler.is_compiling() and self._cannot_trace():
+            self._step_untraced()
         else:
-            self._update(self._apply)
+            self._step_fused()
         return loss
 
     def settle(self) -> None:
@@ -105,21 +112,13 @@ class Adadelta(ElementwiseOptimizer):
 
         Call it before you read or edit `state` directly. `state_dict` and `step` need no help.
         """
-        entries = list(filter(has_log, self.state.values()))
-        for entry in entries:
-            _decay_logs.fit_log(self._name, entry)
-        _decay_logs.settle(entries)
+        self._has_tables |= self._logs.find(self.state, all_params(self.param_groups))
+        self._logs.settle()
 
     def state_dict(self) -> dict[str, Any]:
         """The state as dense steps would have left it, which torch's Adadelta can load."""
-
-        def drop_logs(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            for key, entry in saved["state"].items():
-                if has_log(entry):
-                    saved["state"][key] = _decay_logs.without_log(entry)
-
         self.settle()
-        with self.register_state_dict_post_hook(drop_logs, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, saved: drop_logs(saved), prepend=True):
             return super().state_dict()
 
     @torch.enable_grad()
@@ -138,98 +137,105 @@ class Adadelta(ElementwiseOptimizer):
         else:
             super().load_state_dict(state_dict)
 
-    def _involves_tables(self) -> bool:
-        """For a compiled step: Dynamo cannot trace a sparse tensor."""
+    def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
+        copy_logs(state)
+        return super()._adopt(state, groups)
+
+    def _cannot_trace(self) -> bool:
+        """Dynamo refuses sparse tensors, and a graph would not see the logs change."""
         for param in all_params(self.param_groups):
             if param.grad is not None and param.grad.is_sparse:
                 return True
-        self._init_group([])  # Finds the logs.
-        return bool(self._logged)
+        self._init_group([])  # Finds logs that came with the state.
+        return self._has_tables
 
-    @_disable_dynamo
-    def _update_eagerly(self) -> None:
+    def _step_fused(self) -> None:
+        # A look at every gradient's layout would slow a dense model's step, so the first sparse
+        # one is left for the checks to find.
+        if not self._has_tables:
+            try:
+                self._update(self._apply)
+                return
+            except _FirstSparseGradient:
+                self._has_tables = True
         self._update(self._apply)
 
-    def _forget_logs(self) -> None:
-        # The state of each parameter that has a log, by position, and the packing it holds for.
-        self._logged: dict[int, _decay_logs.Entry] = {}
-        self._logged_in: object = None
+    _step_untraced = _disable_dynamo(_step_fused)
+
+    def _forget_tables(self) -> None:
+        self._has_tables = False
+        self._logs = DecayLogs(self._name)
+        self._logs_found_in: object = None
 
     def _refresh(self, hessians: PerParam | None) -> None:
         super()._refresh(hessians)
-        if self._logged_in is self._store.placed:
-            return
-        entries = enumerate(map(self.state.get, all_params(self.param_groups)))
-        self._logged = {position: entry for position, entry in entries if entry and has_log(entry)}
-        for entry in self._logged.values():
-            _decay_logs.fit_log(self._name, entry)
-        self._logged_in = self._store.placed
+        if self._logs_found_in is not self._store.placed:  # The state has changed.
+            self._has_tables |= self._logs.find(self.state, all_params(self.param_groups))
+            self._logs_found_in = self._store.placed
+
+    def _check_inputs(self, position: int, param: Tensor, hessians: PerParam | None) -> None:
+        grad = param.grad
+        if grad is None or not grad.is_sparse:
+            super()._check_inputs(position, param, hessians)
+        elif self._has_tables:
+            check_sparse_gradient(self._name, param, grad, position)
+        else:
+            raise _FirstSparseGradient
 
     def _batches(self) -> list[Batch]:
         batches = super()._batches()
-        if torch.compiler.is_compiling():
+        if not self._has_tables:
             return batches
-        parts = []
-        for batch in batches:
-            mixed = any(map(is_sparse, batch.grads))
-            parts += _sparse_gradients.split(self._name, batch) if mixed else [batch]
-        return parts
-
-    def _check_inputs(self, position: int, param: Tensor, hessians: PerParam | None) -> None:
-        if param.grad is not None and param.grad.is_sparse:
-            _sparse_gradients.check_sparse_gradient(self._name, param, param.grad, position)
-        else:
-            super()._check_inputs(position, param, hessians)
+        return [part for batch in batches for part in split_by_layout(self._name, batch)]
 
     def _apply(self, batch: Batch) -> None:
-        if batch.grads[0].is_sparse:
-            self._apply_to_rows(batch)
-            return
-        self._settle_in(batch)
-        group, state = batch.group, batch.state
-        functional.adadelta(
-            batch.params,
-            batch.grads,
-            state["square_avg"],
-            state["acc_delta"],
-            state["step"],
-            lr=group["lr"],
-            rho=group["rho"],
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            maximize=group["maximize"],
-            compensations=state[COMPENSATION],
-            packed=batch.packed,
-        )
-
-    def _apply_to_rows(self, batch: Batch) -> None:
-        group = batch.group
-        entries = [self.state[param] for param in batch.params]
-        logs = []
-        if group["sparse_decay"] == "lazy":
-            self._settle_in(batch)
+        if not self._has_tables:
+            _apply_dense(batch)
+        elif not batch.grads[0].is_sparse:
+            self._logs.settle(batch.positions)
+            _apply_dense(batch)
         else:
-            for entry in entries:
-                if DECAY_LOG not in entry:
-                    _decay_logs.start_log(self._name, entry)
-                logs.append(entry[DECAY_LOG])
-        functional.sparse_adadelta(
-            batch.params,
-            [_sparse_gradients.indices_of(grad) for grad in batch.grads],
-            [_sparse_gradients.rows_of(grad) for grad in batch.grads],
-            [entry["square_avg"] for entry in entries],
-            [entry["acc_delta"] for entry in entries],
-            [entry["step"] for entry in entries],
-            logs,
-            lr=group["lr"],
-            rho=group["rho"],
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            maximize=group["maximize"],
-            sparse_decay=group["sparse_decay"],
-            compensations=[entry[COMPENSATION] for entry in entries if COMPENSATION in entry],
-        )
+            entries = [self.state[param] for param in batch.params]
+            if batch.group["sparse_decay"] == "lazy":
+                self._logs.settle(batch.positions)
+                _apply_sparse(batch, entries, [])
+            else:
+                _apply_sparse(batch, entries, [self._logs.of(entry) for entry in entries])
 
-    def _settle_in(self, batch: Batch) -> None:
-        if self._logged:
-            _decay_logs.settle(self._logged[i] for i in self._logged.keys() & batch.positions)
+
+def _apply_dense(batch: Batch) -> None:
+    group, state = batch.group, batch.state
+    functional.adadelta(
+        batch.params,
+        batch.grads,
+        state["square_avg"],
+        state["acc_delta"],
+        state["step"],
+        lr=group["lr"],
+        rho=group["rho"],
+        eps=group["eps"],
+        weight_decay=group["weight_decay"],
+        maximize=group["maximize"],
+        compensations=state[COMPENSATION],
+        packed=batch.packed,
+    )
+
+
+def _apply_sparse(batch: Batch, entries: list[Entry], logs: list[Tensor]) -> None:
+    group = batch.group
+    functional.sparse_adadelta(
+        batch.params,
+        [grad._indices() for grad in batch.grads],  # indices() insists on coalesce().
+        [rows_of(grad) for grad in batch.grads],
+        [entry["square_avg"] for entry in entries],
+        [entry["acc_delta"] for entry in entries],
+        [entry["step"] for entry in entries],
+        logs,
+        lr=group["lr"],
+        rho=group["rho"],
+        eps=group["eps"],
+        weight_decay=group["weight_decay"],
+        maximize=group["maximize"],
+        sparse_decay=group["sparse_decay"],
+        compensations=[entry[COMPENSATION] for entry in entries if COMPENSATION in entry],
+    )

@@ -13,17 +13,19 @@
 
 namespace toc::sparse {
 
-// Rows lie at random, so the hardware cannot foresee them. It does follow a row once that has
-// begun.
+// The hardware cannot foresee which row comes next, but follows a long one once it has begun.
 inline constexpr int kPrefetchEntries = 8;
 inline constexpr int64_t kPrefetchBytes = 256;
 inline constexpr int64_t kLineBytes = 64;
 
+// Every function that only prefetches must be inlined: GCC drops a call that it finds has no
+// effect.
 template <class T>
-void prefetch_row(const Rows& rows, int64_t row, int64_t width) {
+TOC_INLINE void prefetch_row(const Rows& rows, int64_t row, int64_t width) {
   const auto* first = reinterpret_cast<const char*>(rows.at<T>(row));
-  const int64_t bytes = std::min(width * int64_t{sizeof(T)}, kPrefetchBytes);
-  for (int64_t byte = 0; byte < bytes; byte += kLineBytes) __builtin_prefetch(first + byte);
+  const int64_t last = std::min(width * int64_t{sizeof(T)}, kPrefetchBytes) - 1;
+  for (int64_t byte = 0; byte < last; byte += kLineBytes) __builtin_prefetch(first + byte);
+  __builtin_prefetch(first + last);
 }
 
 // Calls `function(begin, end)` on ranges of the items. Threads take them as they become free,
@@ -40,7 +42,7 @@ void share_out(const Context& context, int64_t items, int64_t width, const Funct
   });
 }
 
-// Presents one row at a time as a task of the dense launcher, whose windows cope with any layout.
+// Presents rows as a task of the dense launcher, whose windows cope with any layout.
 template <class Rule, class = std::make_index_sequence<Rule::Operands::kCount>>
 class RowUpdate;
 
@@ -53,28 +55,34 @@ class RowUpdate<Rule, std::index_sequence<kIndex...>> {
       : options_(options),
         table_(table),
         rule_(options, {}),
-        walk_{table.width, {table.operands[kIndex].column_stride...}} {}
+        walk_{{table.width, {table.operands[kIndex].column_stride...}},
+              {table.rows, {table.operands[kIndex].row_stride...}}} {}
 
-  void prefetch(int64_t row) const {
+  TOC_INLINE void prefetch(const Gradient& gradient, int entry) const {
+    const Entries& entries = gradient.entries;
+    if (entry >= entries.size() || entries.is_padding(entry)) return;
+    prefetch_row<typename Rule::Stored>(gradient.rows, entries.position(entry), table_.width);
+    if (!entries.begins_run(entry)) return;
+    const int64_t row = entries.row(entry);
     (prefetch_row<Value<kIndex>>(table_.operands[kIndex], row, table_.width), ...);
     if (table_.log.entries != nullptr) __builtin_prefetch(table_.log.entries + row);
   }
 
-  // `gradients(column, count)` returns the gradients of `count` elements from that column on.
+  // Updates `rows` rows from `row` on. `gradients(first, count)` returns those of `count` elements.
   template <class Gradients>
-  void operator()(int64_t row, Real missed, const Gradients& gradients) const {
+  void operator()(int64_t row, int64_t rows, Real missed, const Gradients& gradients) const {
     const Task<Rule> task{.data = {table_.operands[kIndex].template at<Value<kIndex>>(row)...},
                           .per_tensor = {},
-                          .numel = table_.width,
+                          .numel = rows * table_.width,
                           .first_dim = 0,
-                          .rank = 1};
-    int64_t column = 0;
-    cpu::for_each_chunk(options_, task, &walk_, 0, task.numel, [&](int count, auto*... arrays) {
-      const Real* grads = gradients(column, count);
+                          .rank = rows > 1 ? 2 : 1};
+    int64_t first = 0;
+    cpu::for_each_chunk(options_, task, walk_, 0, task.numel, [&](int count, auto*... arrays) {
+      const Real* grads = gradients(first, count);
       const Rule rule = rule_;  // No store can alias a local, so it stays in registers.
 #pragma omp simd
       for (int i = 0; i < count; ++i) rule(missed, grads[i], arrays[i]...);
-      column += count;
+      first += count;
     });
   }
 
@@ -85,37 +93,33 @@ class RowUpdate<Rule, std::index_sequence<kIndex...>> {
   const Rule::Options& options_;
   const Table& table_;
   Rule rule_;
-  Batch<Rule>::Walk walk_;
+  Batch<Rule>::Walk walk_[2];
 };
 
-// Adds `count` elements of one lookup's gradient, from `column` on, to `sums`.
-template <class T>
-void add_lookup(const Gradient& gradient, int position, int64_t column, int count,
-                RealOf<T>* sums) {
+// Calls `take(i, value)` on `count` elements of one lookup's gradient, from `column` on.
+template <class T, class Take>
+void read_lookup(const Gradient& gradient, int entry, int64_t column, int count, const Take& take) {
+  const int position = gradient.entries.position(entry);
   const T* values = gradient.rows.at<T>(position, column);
   const int64_t stride = gradient.rows.column_stride;
   const auto divisor = static_cast<RealOf<T>>(gradient.entries.lookups.count(position));
   if (stride == 1 && divisor == 1) {
 #pragma omp simd
-    for (int i = 0; i < count; ++i) sums[i] += widen(read(values + i));
+    for (int i = 0; i < count; ++i) take(i, widen(read(values + i)));
   } else {
-    for (int i = 0; i < count; ++i) sums[i] += widen(read(values + i * stride)) / divisor;
+    for (int i = 0; i < count; ++i) take(i, widen(read(values + i * stride)) / divisor);
   }
 }
 
 template <class Rule>
-void update_touched_rows(const Context& context, const typename Rule::Options& options,
-                         const Table& table, const Gradient& gradient, float* step,
-                         const Allocate& /*allocate*/) {
+void take_step(const Context& context, const typename Rule::Options& options,
+               const TableStep& step) {
   using T = Rule::Stored;
   using Real = RealOf<T>;
+  const Table& table = step.table;
+  const Gradient& gradient = step.gradient;
   const Entries& entries = gradient.entries;
   const RowUpdate<Rule> update(options, table);
-  const auto prefetch = [&](int entry) {
-    if (entry >= entries.size() || entries.is_padding(entry)) return;
-    prefetch_row<T>(gradient.rows, entries.position(entry), table.width);
-    if (entries.begins_run(entry)) update.prefetch(entries.row(entry));
-  };
 
   share_out(context, entries.size(), table.width, [&](int64_t first, int64_t last) {
     alignas(kLineBytes) Real sums[cpu::kChunk];
@@ -123,18 +127,26 @@ void update_touched_rows(const Context& context, const typename Rule::Options& o
       if (!entries.begins_run(begin)) continue;
       const int64_t row = entries.row(begin);
       const int end = entries.end_of_run(begin);
-      update(row, table.log.touch<Real>(row), [&](int64_t column, int count) {
-        std::fill_n(sums, count, Real{0});
+      update(row, 1, table.log.touch<Real>(row), [&](int64_t column, int count) {
         for (int entry = begin; entry < end; ++entry) {
-          if (column == 0) prefetch(entry + kPrefetchEntries);
-          add_lookup<T>(gradient, entries.position(entry), column, count, sums);
+          if (column == 0) update.prefetch(gradient, entry + kPrefetchEntries);
+          // To zero the sums first would stall the loads that follow.
+          read_lookup<T>(gradient, entry, column, count, [&](int i, Real value) {
+            sums[i] = entry == begin ? value : sums[i] + value;
+          });
         }
         return sums;
       });
     }
   });
   table.log.advance();
-  Increment({}, {})(*step);
+  Increment({}, {})(*step.counter);
+}
+
+template <class Rule>
+void update_touched_rows(const Context& context, const typename Rule::Options& options,
+                         std::span<const TableStep> steps, const Allocate& /*allocate*/) {
+  for (const TableStep& step : steps) take_step<Rule>(context, options, step);
 }
 
 template <class Rule>
@@ -146,12 +158,13 @@ void sweep_rows(const Context& context, const typename Rule::Options& options, c
   const RowUpdate<Rule> update(options, table);
   const Real zeros[cpu::kChunk] = {};
   share_out(context, table.rows, table.width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (log.awaits_sweep(row)) {
-        update(row, log.missed<Real>(row), [&](int64_t, int) { return zeros; });
-      }
-      log.entries[row] = 0;
+    // Neighbours that have missed the same decay go together, so narrow rows still fill vectors.
+    for (int64_t row = begin, next = begin; row < end; row = next) {
+      for (++next; next < end && log.entries[next] == log.entries[row];) ++next;
+      if (!log.awaits_sweep(row)) continue;
+      update(row, next - row, log.missed<Real>(row), [&](int64_t, int) { return zeros; });
     }
+    std::fill(log.entries + begin, log.entries + end, 0);
   });
   log.now() = 0;
 }

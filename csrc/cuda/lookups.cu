@@ -4,14 +4,14 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "cuda/jobs.cuh"
 #include "cuda/report.cuh"
-#include "cuda/table.cuh"
+#include "cuda/short_sort.cuh"
 
 namespace toc::sparse {
 namespace {
 
 using cuda::check;
-using cuda::kThreads;
 
 // One for the process, and never freed, since captured graphs keep its address.
 Report& report() {
@@ -29,14 +29,49 @@ Report& report() {
   return *shared;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    write_keys(const __grid_constant__ Lookups lookups, uint32_t bad_key, uint32_t* keys,
-               int* positions) {
-  const int i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  if (i >= lookups.size) return;
-  const int position = lookups.first_position + i;
-  keys[position] = lookups.is_bad(i) ? bad_key : lookups.key(i);
-  positions[position] = position;
+struct WriteKeys {
+  using Job = Lookups;
+  struct Options {
+    uint32_t* keys;
+    int* positions;
+    uint32_t bad_key;
+  };
+
+  static __device__ void run(const Options& options, const Lookups& lookups, int64_t block) {
+    const auto i = static_cast<int>(block * kThreads + threadIdx.x);
+    if (i >= lookups.size) return;
+    const int position = lookups.first_position + i;
+    options.keys[position] = lookups.is_bad(i) ? options.bad_key : lookups.key(i);
+    options.positions[position] = position;
+  }
+};
+
+// Each sort leaves its result in the current halves.
+struct Pairs {
+  cub::DoubleBuffer<uint32_t> keys;
+  cub::DoubleBuffer<int> positions;
+};
+
+void short_sort(Pairs& pairs, int size, cudaStream_t stream) {
+  auto& [keys, positions] = pairs;
+  sort_tiles<<<ceil_div(size, kTile), kThreads, 0, stream>>>(keys.Current(), positions.Current(),
+                                                             size);
+  for (int span = kTile; span < size; span *= kWays) {
+    merge_spans<<<ceil_div(size, kThreads), kThreads, 0, stream>>>(
+        keys.Current(), positions.Current(), size, span, keys.Alternate(), positions.Alternate());
+    keys.selector = positions.selector = 1 - keys.selector;
+  }
+  check(cudaGetLastError());
+}
+
+void radix_sort(Pairs& pairs, int size, int bits, cudaStream_t stream, const Allocate& allocate) {
+  size_t bytes = 0;
+  const auto sort = [&](void* memory) {
+    check(cub::DeviceRadixSort::SortPairs(memory, bytes, pairs.keys, pairs.positions, size, 0, bits,
+                                          stream));
+  };
+  sort(nullptr);  // Only asks for the size.
+  sort(allocate(static_cast<int64_t>(bytes)));
 }
 
 }  // namespace
@@ -53,33 +88,23 @@ Sorted sort_lookups(const Context& context, std::span<const Lookups> tables,
                     const Allocate& allocate) {
   Sorted sorted = extent_of(tables);
   if (sorted.size == 0) return sorted;
+  const int64_t length = ceil_div(sorted.size, kTile) * kTile;  // Keeps every array aligned.
+  auto* keys = static_cast<uint32_t*>(allocate(2 * length * (sizeof(uint32_t) + sizeof(int))));
+  auto* positions = reinterpret_cast<int*>(keys + 2 * length);
+  Pairs pairs{{keys, keys + length}, {positions, positions + length}};
+
+  Jobs<WriteKeys> jobs;
+  for (const Lookups& lookups : tables) jobs.add(lookups, ceil_div(lookups.size, kThreads));
+  jobs.launch(context, {keys, positions, sorted.bad_key});
+
   const auto stream = static_cast<cudaStream_t>(context.stream);
-  cub::DoubleBuffer<uint32_t> keys;
-  cub::DoubleBuffer<int> positions;
-  size_t cub_bytes = 0;
-  const auto sort = [&](void* cub_memory) {
-    check(cub::DeviceRadixSort::SortPairs(cub_memory, cub_bytes, keys, positions, sorted.size, 0,
-                                          static_cast<int>(std::bit_width(sorted.bad_key)),
-                                          stream));
-  };
-  sort(nullptr);  // Only asks for the size.
-
-  const int64_t length = ceil_div(sorted.size, kThreads) * kThreads;
-  const int64_t pair_bytes = 2 * length * int64_t{sizeof(uint32_t) + sizeof(int)};
-  auto* first_key = static_cast<uint32_t*>(allocate(pair_bytes + static_cast<int64_t>(cub_bytes)));
-  auto* first_position = reinterpret_cast<int*>(first_key + 2 * length);
-  keys = {first_key, first_key + length};
-  positions = {first_position, first_position + length};
-  for (const Lookups& lookups : tables) {
-    if (lookups.size == 0) continue;
-    write_keys<<<ceil_div(lookups.size, kThreads), kThreads, 0, stream>>>(
-        lookups, sorted.bad_key, first_key, first_position);
+  if (sorted.size <= kMostForShortSort) {
+    short_sort(pairs, sorted.size, stream);
+  } else {
+    radix_sort(pairs, sorted.size, std::bit_width(sorted.bad_key), stream, allocate);
   }
-  check(cudaGetLastError());
-  sort(first_position + 2 * length);
-
-  sorted.keys = keys.Current();
-  sorted.positions = positions.Current();
+  sorted.keys = pairs.keys.Current();
+  sorted.positions = pairs.positions.Current();
   sorted.report = &report();
   return sorted;
 }

@@ -1,5 +1,5 @@
 // The CUDA launchers of row rules. A thread takes one piece of one row, so rows of any width fill
-// the warps: 16 bytes if every row is aligned for that, and otherwise one element.
+// the warps.
 #pragma once
 
 #include "launch/rows.h"
@@ -7,16 +7,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda/jobs.cuh"
 #include "cuda/report.cuh"
 #include "cuda/run_sum.cuh"
 #include "rules/increment.h"
 
 namespace toc::sparse {
 
-using cuda::kThreads;
-
-// Kernels loop beyond these. A sweep's grid is small so that finding nothing to do is quick.
-inline constexpr int64_t kMostColumnBlocks = 1024;
+// A sweep loops over a small grid, so that finding nothing to do is quick.
 inline constexpr int64_t kMostSweepBlocks = 16384;
 
 // What the update needs to know about an entry, in one load.
@@ -28,51 +26,156 @@ struct alignas(16) Run {
   Real missed;
 };
 
-template <class Rule, int kWidth, class = std::make_index_sequence<Rule::Operands::kCount>>
-struct PieceUpdate;
+template <class Rule, class = std::make_index_sequence<Rule::Operands::kCount>>
+struct Operands;
 
-template <class Rule, int kWidth, size_t... kIndex>
-struct PieceUpdate<Rule, kWidth, std::index_sequence<kIndex...>> {
+template <class Rule, size_t... kIndex>
+struct Operands<Rule, std::index_sequence<kIndex...>> {
   using Real = RealOf<typename Rule::Stored>;
   template <size_t kOperand>
   using Value = Rule::Operands::template At<kOperand>::Value;
 
-  template <class T>
-  static bool fits(const Rows& rows) {
-    return rows.column_stride == 1 && rows.row_stride % kWidth == 0 &&
-           is_aligned(rows.data, sizeof(Piece<T, kWidth>));
-  }
-
-  static bool fits(const Table& table, const Rows* gradient) {
-    return table.width % kWidth == 0 && (fits<Value<kIndex>>(table.operands[kIndex]) && ...) &&
-           (gradient == nullptr || fits<typename Rule::Stored>(*gradient));
+  static bool fit_vectors(const Table& table) {
+    return (Piece<Real, true>::template fits<Value<kIndex>>(table.operands[kIndex], table.width) &&
+            ...);
   }
 
   // The operands are on their way while `gradients()` runs.
-  template <class Gradients>
-  static __device__ void run(const Rule::Options& options, const Table& table, int64_t row,
-                             int64_t column, Real missed, const Gradients& gradients) {
-    [&](Piece<Value<kIndex>, kWidth>... pieces) {
-      const Piece<Real, kWidth> grads = gradients();
+  template <bool kVector, class Gradients>
+  static __device__ void update(const Rule::Options& options, const Table& table, int64_t row,
+                                const Piece<Real, kVector>& piece, Real missed,
+                                const Gradients& gradients) {
+    [&](auto... values) {
+      const auto grads = gradients();
       const Rule rule(options, {});
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) rule(missed, grads.values[i], pieces.values[i]...);
-      ((piece_at<Value<kIndex>, kWidth>(table.operands[kIndex], row, column) = pieces), ...);
-    }(piece_at<Value<kIndex>, kWidth>(table.operands[kIndex], row, column)...);
+      for (int i = 0; i < Piece<Real, kVector>::kWidth; ++i)
+        rule(missed, grads.lanes[i], values.lanes[i]...);
+      (piece.store(table.operands[kIndex], row, values), ...);
+    }(piece.template load<Value<kIndex>>(table.operands[kIndex], row)...);
   }
 };
 
-// Calls `launch.template operator()<kWidth>()` with the widest piece that fits.
-template <class Rule, class Launch>
-void with_piece_width(const Table& table, const Rows* gradient, const Launch& launch) {
-  constexpr int kWide = 16 / sizeof(RealOf<typename Rule::Stored>);
-  if (PieceUpdate<Rule, kWide>::fits(table, gradient)) {
-    launch.template operator()<kWide>();
-  } else {
-    launch.template operator()<1>();
+// A table's step with its scratch.
+template <class Real>
+struct StepJob {
+  TableStep step;
+  Run<Real>* runs;
+  Subtotals subtotals;
+
+  static int64_t scratch_bytes(const TableStep& step) {
+    const int64_t size = step.gradient.entries.size();
+    const int64_t reals = (size / kFan + size / kFan / kFan) * step.table.width;
+    return (size + ceil_div(reals * sizeof(Real), sizeof(Run<Real>))) * sizeof(Run<Real>);
   }
-  cuda::check(cudaGetLastError());
-}
+
+  static StepJob in(char* scratch, const TableStep& step) {
+    const int size = step.gradient.entries.size();
+    auto* runs = reinterpret_cast<Run<Real>*>(scratch);
+    const Rows of_groups{runs + size, step.table.width, 1};
+    return {step, runs, {of_groups, {of_groups.at<Real>(size / kFan), step.table.width, 1}}};
+  }
+};
+
+// A thread block takes kThreads entries and kFan pieces of their rows. The log is read and written
+// here, by one thread for each row, since many blocks may update a wide row.
+template <class T, bool kVector>
+struct PrepareRuns {
+  using Real = RealOf<T>;
+  using Options = Nothing;
+  using Job = StepJob<Real>;
+
+  static TOC_INLINE int64_t slices(const Table& table) {
+    return at_least<int64_t>(ceil_div(Piece<Real, kVector>::per_row(table.width), kFan), 1);
+  }
+
+  static int64_t blocks(const TableStep& step) {
+    return ceil_div(step.gradient.entries.size(), kThreads) * slices(step.table);
+  }
+
+  static __device__ void run(const Options& /*options*/, const Job& job, int64_t thread_block) {
+    const auto& [table, gradient, counter] = job.step;
+    const Entries& entries = gradient.entries;
+    const auto block = static_cast<int>(thread_block / slices(table));
+    const int64_t slice = thread_block - block * slices(table);
+    const int entry = block * kThreads + static_cast<int>(threadIdx.x);
+    const bool refused = entries.sorted.has_bad_lookup();
+
+    if (slice == 0 && entry < entries.size()) {
+      if (refused && entry == 0) report_bad_lookup(entries);
+      Run<Real> run{};
+      if (!refused && entries.begins_run(entry)) {
+        run = {.length = entries.end_of_run(entry) - entry,
+               .position = entries.position(entry),
+               .row = entries.row(entry),
+               .missed = table.log.template touch<Real>(entries.row(entry))};
+      }
+      job.runs[entry] = run;
+    }
+    if (refused) return;
+    write_subtotals<T, kVector>(gradient, job.subtotals, block, slice * kFan, table.width);
+  }
+};
+
+template <class Rule, bool kVector>
+struct UpdateRuns {
+  using T = Rule::Stored;
+  using Options = Rule::Options;
+  using Job = StepJob<RealOf<T>>;
+  using OwnPiece = Piece<RealOf<T>, kVector>;
+
+  // A step without lookups still counts.
+  static int64_t blocks(const TableStep& step) {
+    const int64_t threads = step.gradient.entries.size() * OwnPiece::per_row(step.table.width);
+    return std::max<int64_t>(ceil_div(threads, kThreads), 1);
+  }
+
+  static __device__ void run(const Options& options, const Job& job, int64_t block) {
+    const Table& table = job.step.table;
+    const Gradient& gradient = job.step.gradient;
+    const int64_t index = block * kThreads + threadIdx.x;
+    if (index == 0 && !gradient.entries.sorted.has_bad_lookup()) {
+      table.log.advance();
+      Increment({}, {})(*job.step.counter);
+    }
+    const int64_t pieces = OwnPiece::per_row(table.width);
+    if (index >= gradient.entries.size() * pieces) return;
+    const auto entry = static_cast<int>(index / pieces);
+    const OwnPiece piece(index - entry * pieces, table.width);
+    const Run<RealOf<T>> run = job.runs[entry];
+    if (run.length == 0) return;
+    // Duplicates come first, so that their registers and the operands' are not needed at once.
+    RunSum<T, kVector> sum(gradient, piece);
+    if (run.length > 1) sum.add_run(job.subtotals, entry + 1, entry + run.length);
+    Operands<Rule>::update(options, table, run.row, piece, run.missed, [&] {
+      sum.add_lookup(run.position);
+      return sum.total;
+    });
+  }
+};
+
+// The steps that share a kind of piece, and so their two launches.
+template <class Rule, bool kVector>
+class Steps {
+ public:
+  void add(const TableStep& step, char* scratch) {
+    const auto job = Prepare::Job::in(scratch, step);
+    prepare_.add(job, Prepare::blocks(step));
+    update_.add(job, Update::blocks(step));
+  }
+
+  void launch(const Context& context, const Rule::Options& options) const {
+    prepare_.launch(context, {});
+    update_.launch(context, options);
+  }
+
+ private:
+  using Prepare = PrepareRuns<typename Rule::Stored, kVector>;
+  using Update = UpdateRuns<Rule, kVector>;
+
+  Jobs<Prepare> prepare_;
+  Jobs<Update> update_;
+};
 
 inline __device__ int64_t thread_index() {
   return int64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -82,77 +185,21 @@ inline __device__ int64_t thread_count() {
   return int64_t{gridDim.x} * kThreads;
 }
 
-// Blocks along x take kThreads entries each, and those along y share the columns. The log is read
-// and written here, by one thread for each row, since many blocks may update a wide row.
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads)
-    prepare_runs(const __grid_constant__ Table table, const __grid_constant__ Gradient gradient,
-                 const __grid_constant__ Subtotals subtotals, Run<RealOf<T>>* runs) {
-  const Entries& entries = gradient.entries;
-  const auto entry = static_cast<int>(thread_index());
-  if (entries.sorted.has_bad_lookup()) {
-    if (entry == 0 && blockIdx.y == 0) report_bad_lookup(entries);
-    return;
-  }
-  if (blockIdx.y == 0 && entry < entries.size()) {
-    Run<RealOf<T>> run{};
-    if (entries.begins_run(entry)) {
-      run = {.length = entries.end_of_run(entry) - entry,
-             .position = entries.position(entry),
-             .row = entries.row(entry),
-             .missed = table.log.touch<RealOf<T>>(entries.row(entry))};
-    }
-    runs[entry] = run;
-  }
-  constexpr int64_t kColumns = kFan * kWidth;
-  for (int64_t first = blockIdx.y * kColumns; first < table.width; first += gridDim.y * kColumns) {
-    write_subtotals<T, kWidth>(gradient, subtotals, static_cast<int>(blockIdx.x), first,
-                               table.width);
-  }
-}
-
-template <class Rule, int kWidth, class T = Rule::Stored>
-__global__ void __launch_bounds__(kThreads)
-    update_runs(const __grid_constant__ typename Rule::Options options,
-                const __grid_constant__ Table table, const __grid_constant__ Gradient gradient,
-                const __grid_constant__ Subtotals subtotals, const Run<RealOf<T>>* runs,
-                float* step) {
-  if (gradient.entries.sorted.has_bad_lookup()) return;
-  const int64_t index = thread_index();
-  if (index == 0) {
-    table.log.advance();
-    Increment({}, {})(*step);
-  }
-  const int64_t pieces = table.width / kWidth;
-  if (index >= gradient.entries.size() * pieces) return;
-  const auto entry = static_cast<int>(index / pieces);
-  const int64_t column = (index - entry * pieces) * kWidth;
-  const Run<RealOf<T>> run = runs[entry];
-  if (run.length == 0) return;
-  PieceUpdate<Rule, kWidth>::run(options, table, run.row, column, run.missed, [&] {
-    RunSum<T, kWidth> sum(gradient, column);
-    if (run.length == 1) {
-      sum.add_lookup(run.position);
-    } else {
-      sum.add_run(subtotals, entry, entry + run.length);
-    }
-    return sum.total;
-  });
-}
-
-template <class Rule, int kWidth>
+template <class Rule, bool kVector>
 __global__ void __launch_bounds__(kThreads)
     sweep(const __grid_constant__ typename Rule::Options options,
           const __grid_constant__ Table table, const __grid_constant__ Sorted after) {
   using Real = RealOf<typename Rule::Stored>;
+  using OwnPiece = Piece<Real, kVector>;
   const DecayLog& log = table.log;
   if (log.sweep_follows ? after.has_bad_lookup() : log.is_settled()) return;
-  const int64_t pieces = table.width / kWidth;
+  const int64_t pieces = OwnPiece::per_row(table.width);
   for (int64_t index = thread_index(); index < table.rows * pieces; index += thread_count()) {
     const int64_t row = index / pieces;
     if (!log.awaits_sweep(row)) continue;
-    PieceUpdate<Rule, kWidth>::run(options, table, row, (index - row * pieces) * kWidth,
-                                   log.missed<Real>(row), [] { return Piece<Real, kWidth>{}; });
+    const OwnPiece piece(index - row * pieces, table.width);
+    Operands<Rule>::update(options, table, row, piece, log.missed<Real>(row),
+                           [] { return typename OwnPiece::template Values<Real>{}; });
   }
 }
 
@@ -162,43 +209,43 @@ static __global__ void __launch_bounds__(kThreads)
   for (int64_t i = thread_index(); i <= log.rows; i += thread_count()) log.entries[i] = 0;
 }
 
-inline unsigned blocks_for(int64_t threads, int64_t most = INT_MAX) {
-  return static_cast<unsigned>(std::clamp<int64_t>(ceil_div(threads, kThreads), 1, most));
-}
-
 template <class Rule>
 void update_touched_rows(const Context& context, const typename Rule::Options& options,
-                         const Table& table, const Gradient& gradient, float* step,
-                         const Allocate& allocate) {
+                         std::span<const TableStep> steps, const Allocate& allocate) {
   using T = Rule::Stored;
-  using Real = RealOf<T>;
-  const auto stream = static_cast<cudaStream_t>(context.stream);
-  const int64_t size = gradient.entries.size();
-  const int64_t groups = size / kFan;
-  const int64_t subtotal_bytes = (groups + groups / kFan) * table.width * int64_t{sizeof(Real)};
-  auto* runs =
-      static_cast<Run<Real>*>(allocate(size * int64_t{sizeof(Run<Real>)} + subtotal_bytes));
-  const Rows of_groups{runs + size, table.width, 1};
-  const Subtotals subtotals{of_groups, {of_groups.at<Real>(groups), table.width, 1}};
+  using Job = StepJob<RealOf<T>>;
+  int64_t bytes = 0;
+  for (const TableStep& step : steps) bytes += Job::scratch_bytes(step);
+  auto* scratch = static_cast<char*>(allocate(bytes));
 
-  with_piece_width<Rule>(table, &gradient.rows, [&]<int kWidth> {
-    const int64_t pieces = table.width / kWidth;
-    const dim3 grid(blocks_for(size), blocks_for(pieces * kFan, kMostColumnBlocks));
-    prepare_runs<T, kWidth><<<grid, kThreads, 0, stream>>>(table, gradient, subtotals, runs);
-    update_runs<Rule, kWidth><<<blocks_for(size * pieces), kThreads, 0, stream>>>(
-        options, table, gradient, subtotals, runs, step);
-  });
+  Steps<Rule, true> by_vectors;
+  Steps<Rule, false> by_scalars;
+  for (const TableStep& step : steps) {
+    if (Operands<Rule>::fit_vectors(step.table) &&
+        Piece<RealOf<T>, true>::template fits<T>(step.gradient.rows, step.table.width)) {
+      by_vectors.add(step, scratch);
+    } else {
+      by_scalars.add(step, scratch);
+    }
+    scratch += Job::scratch_bytes(step);
+  }
+  by_vectors.launch(context, options);
+  by_scalars.launch(context, options);
 }
 
 template <class Rule>
 void sweep_rows(const Context& context, const typename Rule::Options& options, const Table& table,
                 const Sorted& after) {
   const auto stream = static_cast<cudaStream_t>(context.stream);
-  with_piece_width<Rule>(table, nullptr, [&]<int kWidth> {
-    const unsigned blocks = blocks_for(table.rows * table.width / kWidth, kMostSweepBlocks);
-    sweep<Rule, kWidth><<<blocks, kThreads, 0, stream>>>(options, table, after);
-    zero_log<<<blocks_for(table.rows, kMostSweepBlocks), kThreads, 0, stream>>>(table.log, after);
-  });
+  const auto blocks = [](int64_t threads) {
+    return std::clamp<int64_t>(ceil_div(threads, kThreads), 1, kMostSweepBlocks);
+  };
+  const int64_t pieces =
+      table.rows * Piece<RealOf<typename Rule::Stored>, true>::per_row(table.width);
+  const auto kernel = Operands<Rule>::fit_vectors(table) ? sweep<Rule, true> : sweep<Rule, false>;
+  kernel<<<blocks(pieces), kThreads, 0, stream>>>(options, table, after);
+  zero_log<<<blocks(table.rows), kThreads, 0, stream>>>(table.log, after);
+  cuda::check(cudaGetLastError());
 }
 
 }  // namespace toc::sparse

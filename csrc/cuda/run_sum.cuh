@@ -5,25 +5,13 @@
 // block that lies within one run is summed beforehand, and a run adds its ragged ends to these.
 #pragma once
 
+#include "cuda/piece.cuh"
 #include "cuda/table.cuh"
-#include "launch/rows.h"
 
 namespace toc::sparse {
 
 inline constexpr int kFan = 16;
 static_assert(kFan * kFan == cuda::kThreads);
-
-// The neighbouring elements of a row that one thread takes.
-template <class T, int kWidth>
-struct alignas(sizeof(T) * kWidth) Piece {
-  T values[kWidth];
-};
-
-template <class T, int kWidth>
-__device__ Piece<T, kWidth>& piece_at(const Rows& rows, int64_t row, int64_t column) {
-  T* first = kWidth > 1 ? rows.at<T>(row) + column : rows.at<T>(row, column);
-  return *reinterpret_cast<Piece<T, kWidth>*>(first);
-}
 
 struct Subtotals {
   Rows of_groups;
@@ -31,15 +19,19 @@ struct Subtotals {
 };
 
 // One piece of a sum of gradient rows.
-template <class T, int kWidth>
+template <class T, bool kVector>
 class RunSum {
  public:
   using Real = RealOf<T>;
 
-  Piece<Real, kWidth> total{};
+  using OwnPiece = Piece<Real, kVector>;
+  template <class Value>
+  using Values = OwnPiece::template Values<Value>;
 
-  __device__ RunSum(const Gradient& gradient, int64_t column)
-      : gradient_(gradient), column_(column) {}
+  Values<Real> total{};
+
+  __device__ RunSum(const Gradient& gradient, const OwnPiece& piece)
+      : gradient_(gradient), piece_(piece) {}
 
   __device__ void add_lookup(int position) {
     add_rows<T, 1>(gradient_.rows, 1, [&](int) { return position; }, true);
@@ -63,7 +55,7 @@ class RunSum {
   }
 
  private:
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = kVector ? 3 : 2;
 
   // The items of a range that lie before and after its whole sets of kFan.
   struct Ragged {
@@ -102,11 +94,11 @@ class RunSum {
 #pragma unroll 1
     for (int done = 0; done < count; done += kAtOnce) {
       int numbers[kAtOnce];
-      Piece<Value, kWidth> pieces[kAtOnce];
+      Values<Value> pieces[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         numbers[i] = row_of(min(done + i, count - 1));
-        pieces[i] = piece_at<Value, kWidth>(rows, numbers[i], column_);
+        pieces[i] = piece_.template load<Value>(rows, numbers[i]);
       }
       if (are_lookups && lookups.has_counts()) {
         add(pieces, count - done, [&](Real value, int i) {
@@ -119,27 +111,26 @@ class RunSum {
   }
 
   template <class Value, int kAtOnce, class Weigh>
-  __device__ void add(const Piece<Value, kWidth> (&pieces)[kAtOnce], int count,
-                      const Weigh& weigh) {
+  __device__ void add(const Values<Value> (&pieces)[kAtOnce], int count, const Weigh& weigh) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
 #pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        const Real value = weigh(widen(pieces[i].values[lane]), i);
-        total.values[lane] += i < count ? value : 0;
+      for (int lane = 0; lane < OwnPiece::kWidth; ++lane) {
+        const Real value = weigh(widen(pieces[i].lanes[lane]), i);
+        total.lanes[lane] += i < count ? value : 0;
       }
     }
   }
 
   const Gradient& gradient_;
-  int64_t column_;
+  OwnPiece piece_;
 };
 
 // Fills in the subtotals of one block of entries. All threads of a thread block must call it: each
-// takes one group, and one of the kFan pieces from `first_column` on.
-template <class T, int kWidth>
+// takes one group, and one of the kFan pieces from `first_piece` on.
+template <class T, bool kVector>
 __device__ void write_subtotals(const Gradient& gradient, const Subtotals& subtotals, int block,
-                                int64_t first_column, int64_t width) {
+                                int64_t first_piece, int64_t width) {
   using Real = RealOf<T>;
   const Entries& entries = gradient.entries;
   const auto within_run = [&](int begin, int length) {
@@ -147,19 +138,21 @@ __device__ void write_subtotals(const Gradient& gradient, const Subtotals& subto
            entries.row(begin) == entries.row(begin + length - 1);
   };
   const int group = block * kFan + static_cast<int>(threadIdx.x / kFan);
-  const int64_t column = first_column + threadIdx.x % kFan * kWidth;
+  const int64_t index = first_piece + threadIdx.x % kFan;
+  const Piece<Real, kVector> piece(index, width);
+  const bool in_row = index < piece.per_row(width);
 
-  if (column < width && within_run(group * kFan, kFan)) {
-    RunSum<T, kWidth> sum(gradient, column);
+  if (in_row && within_run(group * kFan, kFan)) {
+    RunSum<T, kVector> sum(gradient, piece);
     sum.add_group(group);
-    piece_at<Real, kWidth>(subtotals.of_groups, group, column) = sum.total;
+    piece.store(subtotals.of_groups, group, sum.total);
   }
   if (!within_run(block * kFan * kFan, kFan * kFan)) return;
   __syncthreads();
-  if (column < width && threadIdx.x < kFan) {
-    RunSum<T, kWidth> sum(gradient, column);
+  if (in_row && threadIdx.x < kFan) {
+    RunSum<T, kVector> sum(gradient, piece);
     sum.add_block(subtotals, block);
-    piece_at<Real, kWidth>(subtotals.of_blocks, block, column) = sum.total;
+    piece.store(subtotals.of_blocks, block, sum.total);
   }
 }
 

@@ -10,10 +10,10 @@
 #define TOC_SWEEP(Rule) \
   template void sweep_rows<Rule>(const Context&, const Rule::Options&, const Table&, const Sorted&);
 
-#define TOC_STEP(Rule)                                                                        \
-  TOC_SWEEP(Rule)                                                                             \
-  template void update_touched_rows<Rule>(const Context&, const Rule::Options&, const Table&, \
-                                          const Gradient&, float*, const Allocate&);
+#define TOC_STEP(Rule)                                                          \
+  TOC_SWEEP(Rule)                                                               \
+  template void update_touched_rows<Rule>(const Context&, const Rule::Options&, \
+                                          std::span<const TableStep>, const Allocate&);
 
 namespace toc::sparse {
 

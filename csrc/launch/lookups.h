@@ -12,7 +12,7 @@ namespace toc::sparse {
 
 inline constexpr int64_t kPaddingIndex = -1;
 // For all tables of a call together. Sorting wider keys would take twice as long.
-inline constexpr int64_t kMostKeys = UINT32_MAX;
+inline constexpr int64_t kMostKeys = UINT32_MAX - 1;
 inline constexpr int64_t kMostLookups = int64_t{1} << 30;
 
 // Returns scratch memory, aligned for any access, that lasts until the op returns.

@@ -32,12 +32,17 @@ struct Gradient {
   Entries entries;
 };
 
+struct TableStep {
+  Table table;
+  Gradient gradient;
+  float* counter;
+};
+
 // Applies the rule to each row that was looked up, with the sum of its gradients, each divided by
-// its count. Then it advances the log and `step`.
+// its count. Then it advances each table's log and counter.
 template <class Rule>
 void update_touched_rows(const Context& context, const typename Rule::Options& options,
-                         const Table& table, const Gradient& gradient, float* step,
-                         const Allocate& allocate);
+                         std::span<const TableStep> steps, const Allocate& allocate);
 
 // Applies the rule, with a zero gradient, to each row that awaits it, and zeroes the log. `after`
 // is the sort of the step that this completes, if any.

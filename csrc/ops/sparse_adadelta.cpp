@@ -42,38 +42,39 @@ void sparse_adadelta(const Tensors& param_list, const Tensors& index_list, const
       {"square_avgs", state.moments("square_avgs", square_avg_list)},
       {"acc_deltas", state.moments("acc_deltas", acc_delta_list)},
       {"compensations", state.compensations(compensation_list)}};
-  const Views steps = state.counters("steps", step_list);
+  const Views counters = state.counters("steps", step_list);
   const Views logs = lazy ? Views{} : decay_logs(call, log_list);
   call.require_disjoint();
 
-  Vector<std::pair<Table, Rows>> tables;
+  Vector<TableStep> all_steps(call.params().size());
   for (const size_t i : call.positions()) {
-    Table table = table_of(call, i, operands, logs);
-    table.log.tick = DecayLog::tick_of(rho);
-    table.log.sweep_follows = !lazy && weight_decay != 0;  // Weight decay moves every row.
-    tables.emplace_back(table, rows_of(grads[i], call.name("grads", static_cast<int64_t>(i))));
+    TableStep& step = all_steps[i];
+    step.table = table_of(call, i, operands, logs);
+    step.table.log.tick = DecayLog::tick_of(rho);
+    step.table.log.sweep_follows = !lazy && weight_decay != 0;  // Weight decay moves every row.
+    step.gradient.rows = rows_of(grads[i], call.name("grads", static_cast<int64_t>(i)));
+    step.counter = reinterpret_cast<float*>(counters[i].data);
   }
-
   const DeviceScope scope = call.enter_device();
-  const Vector<Lookups> lookups = lists.checked();
+  const Vector<Lookups> tables = lists.checked();
+
   std::vector<Tensor> scratch;
   const Allocate allocate = [&](int64_t bytes) {
     return scratch.emplace_back(allocate_bytes(bytes, call.device())).data_ptr();
   };
-  const Sorted sorted = sort_lookups(scope.context, lookups, allocate);
-  for (size_t k = 0; k < tables.size(); ++k) {
-    const size_t i = call.positions()[k];
-    const Table& table = tables[k].first;
-    const Gradient gradient{.rows = tables[k].second, .entries = {lookups[k], sorted}};
-    with_type(call.params()[i].dtype, [&]<class T> {
-      using Rule = AdadeltaRow<T>;
-      update_touched_rows<Rule>(scope.context, options.for_rule<T>(), table, gradient,
-                                reinterpret_cast<float*>(steps[i].data), allocate);
-      if (table.log.sweep_follows) {
-        sweep_rows<Rule>(scope.context, options.for_rule<T>(), table, sorted);
-      }
-    });
-  }
+  const Sorted sorted = sort_lookups(scope.context, tables, allocate);
+  for (const Lookups& lookups : tables)
+    all_steps[lookups.table].gradient.entries = {lookups, sorted};
+  call.for_each_type([&]<class T>(std::span<const size_t> positions) {
+    using Rule = AdadeltaRow<T>;
+    Vector<TableStep> steps;
+    for (const size_t i : positions) steps.push_back(all_steps[i]);
+    update_touched_rows<Rule>(scope.context, options.for_rule<T>(), steps, allocate);
+    for (const TableStep& step : steps) {
+      if (!step.table.log.sweep_follows) continue;
+      sweep_rows<Rule>(scope.context, options.for_rule<T>(), step.table, sorted);
+    }
+  });
 }
 
 void settle_adadelta(const Tensors& square_avg_list, const Tensors& acc_delta_list,

@@ -8,16 +8,14 @@
 namespace toc::sparse {
 namespace {
 
-// A CUDA grid has 2^31 blocks of 256 threads.
-constexpr int64_t kMostGradientElements = int64_t{1} << 38;
-
 int64_t row_count(const View& view, const Name& name) {
   if (view.rank == 0) name.fail("has no dimensions, but must have rows");
   return view.sizes[0];
 }
 
 IntegerList list_in(const View& view) {
-  return {.data = view.data, .stride = view.strides[0], .wide = view.element_bytes() == 8};
+  return {
+      .data = view.data, .stride = view.strides[view.rank - 1], .wide = view.element_bytes() == 8};
 }
 
 // Checks each tensor's device, and has the call keep what `view_of(tensor, position, name)`
@@ -87,11 +85,12 @@ LookupLists::LookupLists(Call& call, const Tensors& indices) : call_(call) {
 Views LookupLists::add_integers(const char* argument, const Tensors& tensors) {
   const auto view_of = [&](TensorRef tensor, size_t i, const Name& name) {
     const View view = integer_view(tensor, name);
-    if (view.rank != 1) {
+    // A sparse tensor has its indices as one row, and taking that out costs microseconds.
+    if (view.rank != 1 && (view.rank != 2 || view.sizes[0] != 1)) {
       name.fail("has shape ", describe(view.sizes, view.rank), ", but must be a vector");
     }
     if (!indices_.empty() && view.numel != indices_[i].numel) {
-      name.fail("has shape [", view.numel, "], but there are ", indices_[i].numel, " indices");
+      name.fail("has length ", view.numel, ", but there are ", indices_[i].numel, " indices");
     }
     return view;
   };
@@ -106,7 +105,7 @@ Views LookupLists::add_gradients(const Tensors& grads) {
   const auto view_of = [&](TensorRef tensor, size_t i, const Name& name) {
     const View view = floating_view(tensor, name);
     const View& param = call_.params()[i];
-    const int64_t rows = row_count(param, call_.name("params", name.index));
+    row_count(param, call_.name("params", name.index));
     Vector<int64_t> shape(param.sizes, param.sizes + param.rank);
     shape[0] = indices_[i].numel;
     if (!std::ranges::equal(shape, std::span(view.sizes, view.rank))) {
@@ -118,9 +117,8 @@ Views LookupLists::add_gradients(const Tensors& grads) {
       name.fail("has dtype ", describe(view.dtype, view.complex), ", but parameter ", i, " has ",
                 describe(param.dtype, param.complex));
     }
-    if (view.reals() > kMostGradientElements) name.fail("has more than 2^38 elements");
     // The search for overlap lets this pass, since it is safe in a dense step.
-    if (rows > 0 && view.numel > 0 && same_elements(view, param)) {
+    if (view.numel > 0 && same_elements(view, param)) {
       name.fail("and its parameter overlap in memory: clone it");
     }
     return view;
