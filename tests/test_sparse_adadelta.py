@@ -259,7 +259,7 @@ def test_table_and_gradient_with_strides(device, make, weight_decay):
 def test_only_the_log_is_added_to_the_state(device):
     twins = make_twins(device, shapes=[(1000, 4)])
     twins.train(2)
-    assert twins.optimizer.state[twins.params[0]]["decay_log"].nbytes == 8 * 1001
+    assert twins.optimizer.state[twins.params[0]]["decay_log"].nbytes == 8 * 1002
 
 
 def test_gradient_is_left_alone_and_stale_backward_is_refused(device):

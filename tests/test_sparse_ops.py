@@ -71,7 +71,7 @@ class Table:
         torch.testing.assert_close(weight, self.twin.detach(), rtol=tolerance, atol=tolerance)
         for name in ("square_avg", "acc_delta"):
             actual = wide(self.state[f"{name}s"][0])
-            torch.testing.assert_close(actual, expected[name], rtol=tolerance, atol=1e-12)
+            torch.testing.assert_close(actual, expected[name], rtol=tolerance, atol=tolerance / 1e7)
         assert self.state["state_steps"][0].item() == expected["step"]
         assert (torch.cat([guard.double() for guard in self.guards]) == GUARD).all()
 
@@ -123,6 +123,15 @@ def test_last_row_and_padding_where_the_keys_gain_a_bit(device, rows):
 def test_sizes_at_which_the_sort_changes(device, lookups):
     table = Table(device, 3000, 1)
     table.step((3001 ** torch.rand(lookups)).long() - 2)
+    table.check()
+
+
+def test_rounding_of_the_log_does_not_add_up(device):
+    table = Table(device, dtype=torch.float64, rho=0.999)
+    table.state["decay_logs"][0][:-1] = -1000  # As after 700,000 steps.
+    table.step(range(10))
+    for _ in range(300):
+        table.step([0])
     table.check()
 
 
@@ -321,7 +330,7 @@ def test_bad_lookup_in_a_replay_is_reported():
         ("counts", lambda t: t.float(), "must have dtype int32 or int64"),
         ("params", lambda t: t[0, 0], "must have rows"),
         ("square_avgs", lambda t: t[1:], r"has shape \[9, 4\]"),
-        ("decay_logs", lambda t: t[1:], r"must be float64 with shape \[11\]"),
+        ("decay_logs", lambda t: t[1:], r"must be float64 with shape \[12\]"),
         ("decay_logs", lambda t: t.float(), "must be float64"),
         ("decay_logs", lambda t: t.repeat(2)[::2], "must be contiguous"),
     ],
@@ -338,7 +347,7 @@ def test_other_bad_calls_are_refused(device):
     assert_refused(call | {"rho": 1.5}, "rho must be between 0 and 1")
     assert_refused(call | {"grads": call["params"]}, "overlap in memory")
     assert_refused(call | {"grads": call["acc_deltas"]}, "overlap in memory")
-    assert_refused(call | {"indices": [call["decay_logs"][0][1:].view(torch.int64)]}, "overlap")
+    assert_refused(call | {"indices": [call["decay_logs"][0][2:].view(torch.int64)]}, "overlap")
     cubes = {name: [call[name][0].view(10, 2, 2).mT] for name in ("params", "grads")}
     cubes |= {name: [call[name][0].view(10, 2, 2)] for name in ("square_avgs", "acc_deltas")}
     assert_refused(call | cubes, "must be evenly spaced")

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import functional
 from ._optimizer import State
 from ._tensors import is_capturing
+from .functional._sparse_adadelta import CLOCK_ENTRIES
 
 _LOG = "decay_log"
 
@@ -73,7 +74,7 @@ class DecayLogs:
     def _fit(self, position: int, entry: Entry) -> None:
         """Has the log follow accumulators that the user has moved or resized."""
         log, table = entry[_LOG], entry["square_avg"]
-        if log.shape == (len(table) + 1,) and log.dtype == torch.float64:
+        if log.shape == (len(table) + CLOCK_ENTRIES,) and log.dtype == torch.float64:
             entry[_LOG] = log.to(table.device)
         elif log.any():
             raise ValueError(

@@ -31,8 +31,14 @@ def check_sparse_gradient(owner: str, param: Tensor, grad: Tensor, position: int
             raise RuntimeError(f"{owner}: stopped at the {what}. {error}") from None
 
 
-def split_by_layout(owner: str, batch: Batch) -> list[Batch]:
+def split_by_layout(owner: str, batches: list[Batch]) -> list[Batch]:
     """Batches whose gradients are all dense or all row-sparse. Other sparse ones become dense."""
+    parts = [part for batch in batches for part in _split(owner, batch)]
+    # The op checks the first batch, which spares Python. A sparse gradient's check is the slower.
+    return sorted(parts, key=lambda part: -len(part.grads) * (5 if part.grads[0].is_sparse else 1))
+
+
+def _split(owner: str, batch: Batch) -> list[Batch]:
     dense, tables = [], []
     for i, grad in enumerate(batch.grads):
         if not grad.is_sparse:

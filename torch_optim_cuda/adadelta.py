@@ -184,9 +184,7 @@ class Adadelta(ElementwiseOptimizer):
 
     def _batches(self) -> list[Batch]:
         batches = super()._batches()
-        if not self._has_tables:
-            return batches
-        return [part for batch in batches for part in split_by_layout(self._name, batch)]
+        return split_by_layout(self._name, batches) if self._has_tables else batches
 
     def _apply(self, batch: Batch) -> None:
         if not self._has_tables:

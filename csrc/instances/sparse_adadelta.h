@@ -1,9 +1,9 @@
 #pragma once
 
 #ifdef __CUDACC__
-#include "cuda/rows.cuh"
+#include "cuda/sparse/rows.cuh"
 #else
-#include "cpu/rows.h"
+#include "cpu/sparse_rows.h"
 #endif
 #include "rules/sparse_adadelta.h"
 

@@ -60,9 +60,10 @@ Table table_like(const View& view, const Name& name) {
 Views decay_logs(Call& call, const Tensors& tensors) {
   const auto view_of = [&](TensorRef tensor, size_t i, const Name& name) {
     const View view = floating_view(tensor, name);
-    const int64_t rows = row_count(call.params()[i], call.name("table", name.index));
-    if (view.dtype != DType::kFloat64 || view.complex || view.rank != 1 || view.numel != rows + 1) {
-      name.fail("must be float64 with shape [", rows + 1, "], one more than the rows, but is ",
+    const int64_t size =
+        row_count(call.params()[i], call.name("table", name.index)) + DecayLog::kClockEntries;
+    if (view.dtype != DType::kFloat64 || view.complex || view.rank != 1 || view.numel != size) {
+      name.fail("must be float64 with shape [", size, "], as from new_decay_log, but is ",
                 describe(view.dtype, view.complex), " with shape ",
                 describe(view.sizes, view.rank));
     }
@@ -75,7 +76,8 @@ Views decay_logs(Call& call, const Tensors& tensors) {
 }
 
 DecayLog decay_log_in(const View& view) {
-  return {.entries = reinterpret_cast<double*>(view.data), .rows = view.numel - 1};
+  return {.entries = reinterpret_cast<double*>(view.data),
+          .rows = view.numel - DecayLog::kClockEntries};
 }
 
 LookupLists::LookupLists(Call& call, const Tensors& indices) : call_(call) {

@@ -1,7 +1,7 @@
 // The arguments that only the sparse ops have, checked and put into the launchers' terms.
 #pragma once
 
-#include "launch/rows.h"
+#include "launch/sparse_rows.h"
 #include "ops/call.h"
 
 namespace toc::sparse {

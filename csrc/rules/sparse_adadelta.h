@@ -1,7 +1,7 @@
 // Adadelta for the rows of a table. A zero gradient leaves the weight alone and multiplies both
 // accumulators by ρ, so an untouched row can make up for all such steps at once.
 //
-// A row rule is an elementwise rule (rule.h) whose operator() takes two numbers before its
+// A sparse rule is an elementwise rule (rule.h) whose operator() takes two numbers before its
 // operands: the decay that the row has missed, and the element's gradient.
 #pragma once
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from .. import _ops
 
 SparseDecay = Literal["exact", "lazy"]
+CLOCK_ENTRIES = 2  # Of a decay log, after those of the rows.
 
 _step = _ops.in_place("sparse_adadelta_")
 _settle = _ops.in_place("settle_adadelta_")
@@ -74,8 +75,8 @@ def sparse_adadelta(
 
 
 def new_decay_log(table: Tensor) -> Tensor:
-    """The log of a table whose accumulators are up to date: a float64 zero a row, and one more."""
-    return table.new_zeros(len(table) + 1, dtype=torch.float64)
+    """The log of a table whose accumulators are up to date: a float64 zero a row, and two more."""
+    return table.new_zeros(len(table) + CLOCK_ENTRIES, dtype=torch.float64)
 
 
 def settle_adadelta(

@@ -1,12 +1,12 @@
-#include "launch/lookups.h"
+#include "launch/sparse_lookups.h"
 
 #include <atomic>
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "cuda/jobs.cuh"
-#include "cuda/report.cuh"
-#include "cuda/short_sort.cuh"
+#include "cuda/sparse/jobs.cuh"
+#include "cuda/sparse/report.cuh"
+#include "cuda/sparse/short_sort.cuh"
 
 namespace toc::sparse {
 namespace {

@@ -1,7 +1,7 @@
 // Carries a bad lookup from a kernel to the host without a synchronisation.
 #pragma once
 
-#include "launch/lookups.h"
+#include "launch/sparse_lookups.h"
 
 namespace toc::sparse {
 

@@ -92,13 +92,16 @@ struct Entries {
   Sorted sorted;
 
   [[nodiscard]] TOC_INLINE int size() const { return lookups.size; }
-  [[nodiscard]] TOC_INLINE uint32_t row(int entry) const {
-    return sorted.keys[lookups.first_position + entry] - lookups.first_key;
+  [[nodiscard]] TOC_INLINE uint32_t key(int entry) const {
+    return sorted.keys[lookups.first_position + entry];
   }
+  [[nodiscard]] TOC_INLINE uint32_t row(int entry) const { return key(entry) - lookups.first_key; }
   [[nodiscard]] TOC_INLINE int position(int entry) const {
     return sorted.positions[lookups.first_position + entry] - lookups.first_position;
   }
-  [[nodiscard]] TOC_INLINE bool is_padding(int entry) const { return row(entry) == lookups.rows; }
+  [[nodiscard]] TOC_INLINE bool is_padding(int entry) const {
+    return key(entry) == lookups.padding_key();
+  }
   [[nodiscard]] TOC_INLINE bool begins_run(int entry) const {
     return !is_padding(entry) && (entry == 0 || row(entry - 1) != row(entry));
   }

@@ -1,4 +1,4 @@
-#include "launch/lookups.h"
+#include "launch/sparse_lookups.h"
 
 #include <array>
 #include <bit>

@@ -36,8 +36,9 @@ static __global__ void __launch_bounds__(kThreads)
 }
 
 // Each key counts the keys that go before it, by a binary search of all kWays spans at once. `span`
-// is a power of two, and no key is UINT32_MAX.
-static __global__ void __launch_bounds__(kThreads)
+// is a power of two, and no key is UINT32_MAX. Without the second launch bound, ptxas saves
+// registers by waiting for each load in turn.
+static __global__ void __launch_bounds__(kThreads, 4)
     merge_spans(const uint32_t* keys, const int* positions, int size, int span,
                 uint32_t* merged_keys, int* merged_positions) {
   const int entry = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
@@ -47,22 +48,33 @@ static __global__ void __launch_bounds__(kThreads)
   const int own = entry / span % kWays;
   const int first = (entry / span - own) * span;
 
-  int counts[kWays] = {};
-  const auto try_to_add = [&](int step) {
+  int last[kWays];  // In each span, the last entry that is known to go before the key.
+  uint32_t bounds[kWays];
+#pragma unroll
+  for (int way = 0; way < kWays; ++way) {
+    last[way] = first + way * span - 1;
+    bounds[way] = way < own ? key + 1 : key;  // Equal keys keep their order.
+  }
+  // The steps are span / 2, span / 4, ..., 1, and 1 again for a span that goes before it whole.
+  for (int twice = span; twice > 0; twice /= 2) {
+    int probes[kWays];
+    uint32_t found[kWays];
 #pragma unroll
     for (int way = 0; way < kWays; ++way) {
-      const int probe = first + way * span + counts[way] + step - 1;
-      const uint32_t bound = way < own ? key + 1 : key;  // Equal keys keep their order.
-      const bool before = keys[min(probe, size - 1)] < bound;
-      counts[way] += before && probe < size ? step : 0;
+      probes[way] = min(last[way] + (twice + 1) / 2, size - 1);
+      found[way] = keys[probes[way]];
     }
-  };
-  for (int step = span / 2; step > 0; step /= 2) try_to_add(step);
-  try_to_add(1);
+#pragma unroll
+    for (int way = 0; way < kWays; ++way) {
+      if (found[way] < bounds[way]) last[way] = probes[way];
+    }
+  }
 
   int place = first + entry % span;
 #pragma unroll
-  for (int way = 0; way < kWays; ++way) place += way == own ? 0 : counts[way];
+  for (int way = 0; way < kWays; ++way) {
+    if (way != own) place += max(last[way] + 1 - (first + way * span), 0);
+  }
   merged_keys[place] = key;
   merged_positions[place] = position;
 }

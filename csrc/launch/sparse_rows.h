@@ -1,7 +1,7 @@
-// The launchers of row rules, which each back end defines.
+// The launchers of sparse rules, which each back end defines.
 #pragma once
 
-#include "launch/lookups.h"
+#include "launch/sparse_lookups.h"
 #include "rules/decay_log.h"
 
 namespace toc::sparse {

@@ -1,7 +1,7 @@
-// The CPU launchers of row rules. One thread takes a whole row, and sums its lookups in order.
+// The CPU launchers of sparse rules. One thread takes a whole row, and sums its lookups in order.
 #pragma once
 
-#include "launch/rows.h"
+#include "launch/sparse_rows.h"
 
 #include <algorithm>
 #include <atomic>
@@ -28,17 +28,19 @@ TOC_INLINE void prefetch_row(const Rows& rows, int64_t row, int64_t width) {
   __builtin_prefetch(first + last);
 }
 
-// Calls `function(begin, end)` on ranges of the items. Threads take them as they become free,
-// since a range of duplicates is far less work than one of distinct rows.
-template <class Function>
-void share_out(const Context& context, int64_t items, int64_t width, const Function& function) {
+// The entries or rows that are worth another thread.
+inline int64_t share_length(const Table& table) {
   constexpr int64_t kLeastWidth = 32;  // A narrower row costs as much, in cache misses.
-  const int64_t length = ceil_div(cpu::kShare, std::max(width, kLeastWidth));
+  return ceil_div(cpu::kShare, std::max(table.width, kLeastWidth));
+}
+
+// Calls `function(share)` for each. Threads take shares as they become free, since duplicates are
+// far less work than distinct rows.
+template <class Function>
+void share_out(const Context& context, int64_t shares, const Function& function) {
   std::atomic<int64_t> next = 0;
-  cpu::for_each_share(context, ceil_div(items, length), [&](int64_t /*share*/) {
-    for (int64_t begin = next.fetch_add(length); begin < items; begin = next.fetch_add(length)) {
-      function(begin, std::min(begin + length, items));
-    }
+  cpu::for_each_share(context, shares, [&](int64_t /*share*/) {
+    for (int64_t share = next++; share < shares; share = next++) function(share);
   });
 }
 
@@ -111,42 +113,57 @@ void read_lookup(const Gradient& gradient, int entry, int64_t column, int count,
   }
 }
 
+// Updates the rows whose runs begin within the entries from `first` to before `last`.
 template <class Rule>
-void take_step(const Context& context, const typename Rule::Options& options,
-               const TableStep& step) {
+void update_runs(const typename Rule::Options& options, const TableStep& step, int first,
+                 int last) {
   using T = Rule::Stored;
   using Real = RealOf<T>;
-  const Table& table = step.table;
   const Gradient& gradient = step.gradient;
   const Entries& entries = gradient.entries;
-  const RowUpdate<Rule> update(options, table);
+  const RowUpdate<Rule> update(options, step.table);
+  alignas(kLineBytes) Real sums[cpu::kChunk];
 
-  share_out(context, entries.size(), table.width, [&](int64_t first, int64_t last) {
-    alignas(kLineBytes) Real sums[cpu::kChunk];
-    for (auto begin = static_cast<int>(first); begin < last; ++begin) {
-      if (!entries.begins_run(begin)) continue;
-      const int64_t row = entries.row(begin);
-      const int end = entries.end_of_run(begin);
-      update(row, 1, table.log.touch<Real>(row), [&](int64_t column, int count) {
-        for (int entry = begin; entry < end; ++entry) {
-          if (column == 0) update.prefetch(gradient, entry + kPrefetchEntries);
-          // To zero the sums first would stall the loads that follow.
-          read_lookup<T>(gradient, entry, column, count, [&](int i, Real value) {
-            sums[i] = entry == begin ? value : sums[i] + value;
-          });
-        }
-        return sums;
-      });
-    }
-  });
-  table.log.advance();
-  Increment({}, {})(*step.counter);
+  for (int begin = first; begin < last; ++begin) {
+    if (!entries.begins_run(begin)) continue;
+    const int64_t row = entries.row(begin);
+    const int end = entries.end_of_run(begin);
+    update(row, 1, step.table.log.touch<Real>(row), [&](int64_t column, int count) {
+      for (int entry = begin; entry < end; ++entry) {
+        if (column == 0) update.prefetch(gradient, entry + kPrefetchEntries);
+        // To zero the sums first would stall the loads that follow.
+        read_lookup<T>(gradient, entry, column, count, [&](int i, Real value) {
+          sums[i] = entry == begin ? value : sums[i] + value;
+        });
+      }
+      return sums;
+    });
+  }
 }
 
 template <class Rule>
 void update_touched_rows(const Context& context, const typename Rule::Options& options,
                          std::span<const TableStep> steps, const Allocate& /*allocate*/) {
-  for (const TableStep& step : steps) take_step<Rule>(context, options, step);
+  struct Share {
+    const TableStep* step;
+    int first;
+    int last;
+  };
+  Vector<Share> shares;
+  for (const TableStep& step : steps) {
+    const int size = step.gradient.entries.size();
+    const auto length = static_cast<int>(share_length(step.table));
+    for (int first = 0; first < size; first += length) {
+      shares.push_back({&step, first, std::min(first + length, size)});
+    }
+  }
+  share_out(context, std::ssize(shares), [&](int64_t i) {
+    update_runs<Rule>(options, *shares[i].step, shares[i].first, shares[i].last);
+  });
+  for (const TableStep& step : steps) {
+    step.table.log.advance();
+    Increment({}, {})(*step.counter);
+  }
 }
 
 template <class Rule>
@@ -157,7 +174,10 @@ void sweep_rows(const Context& context, const typename Rule::Options& options, c
   if (!log.sweep_follows && log.is_settled()) return;
   const RowUpdate<Rule> update(options, table);
   const Real zeros[cpu::kChunk] = {};
-  share_out(context, table.rows, table.width, [&](int64_t begin, int64_t end) {
+  const int64_t length = share_length(table);
+  share_out(context, ceil_div(table.rows, length), [&](int64_t share) {
+    const int64_t begin = share * length;
+    const int64_t end = std::min(begin + length, table.rows);
     // Neighbours that have missed the same decay go together, so narrow rows still fill vectors.
     for (int64_t row = begin, next = begin; row < end; row = next) {
       for (++next; next < end && log.entries[next] == log.entries[row];) ++next;
@@ -166,7 +186,7 @@ void sweep_rows(const Context& context, const typename Rule::Options& options, c
     }
     std::fill(log.entries + begin, log.entries + end, 0);
   });
-  log.now() = 0;
+  std::fill(log.entries + log.rows, log.entries + log.size(), 0);
 }
 
 }  // namespace toc::sparse

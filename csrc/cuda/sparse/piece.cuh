@@ -1,7 +1,7 @@
 // The elements of a row that one thread takes: as many as make 16 bytes of state.
 #pragma once
 
-#include "launch/rows.h"
+#include "launch/sparse_rows.h"
 
 namespace toc::sparse {
 

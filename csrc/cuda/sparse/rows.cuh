@@ -1,15 +1,15 @@
-// The CUDA launchers of row rules. A thread takes one piece of one row, so rows of any width fill
-// the warps.
+// The CUDA launchers of sparse rules. A thread takes one piece of one row, so rows of any width
+// fill the warps.
 #pragma once
 
-#include "launch/rows.h"
+#include "launch/sparse_rows.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "cuda/jobs.cuh"
-#include "cuda/report.cuh"
-#include "cuda/run_sum.cuh"
+#include "cuda/sparse/jobs.cuh"
+#include "cuda/sparse/report.cuh"
+#include "cuda/sparse/run_sum.cuh"
 #include "rules/increment.h"
 
 namespace toc::sparse {
@@ -26,6 +26,7 @@ struct alignas(16) Run {
   Real missed;
 };
 
+// The rule's operands, which a thread loads, updates and stores one piece at a time.
 template <class Rule, class = std::make_index_sequence<Rule::Operands::kCount>>
 struct Operands;
 
@@ -206,7 +207,7 @@ __global__ void __launch_bounds__(kThreads)
 static __global__ void __launch_bounds__(kThreads)
     zero_log(const __grid_constant__ DecayLog log, const __grid_constant__ Sorted after) {
   if (after.has_bad_lookup()) return;
-  for (int64_t i = thread_index(); i <= log.rows; i += thread_count()) log.entries[i] = 0;
+  for (int64_t i = thread_index(); i < log.size(); i += thread_count()) log.entries[i] = 0;
 }
 
 template <class Rule>
