@@ -22,6 +22,7 @@ from benchmarks import (
     dense,
     lbfgs,
     robustness,
+    sparse,
     training_step,
 )
 from benchmarks.tables import Row
@@ -47,6 +48,10 @@ SUITES = {
     ),
     "dense-cpu": Suite(
         "The update alone, on the CPU", "cpu", lambda _: dense.measure("cpu"), dense.table
+    ),
+    "sparse": Suite("Sparse rows", "cuda", lambda _: sparse.measure("cuda"), sparse.table),
+    "sparse-cpu": Suite(
+        "Sparse rows, on the CPU", "cpu", lambda _: sparse.measure("cpu"), sparse.table
     ),
     "training-step": Suite(
         "AdaHessian's whole training step",

@@ -117,6 +117,8 @@ def tied_through_data(optimizer, param, group):
     ],
 )
 def test_failed_step_changes_nothing(case, device, earlier_steps, group, spoil, message):
+    if case is ADADELTA and spoil is sparse_gradient:
+        pytest.skip("Adadelta takes sparse gradients")
     params = make_params(device, shapes=[(5,)] * 4)
     optimizer = case.ours([{"params": params[:2]}, {"params": params[2:]}])
     for _ in range(earlier_steps):

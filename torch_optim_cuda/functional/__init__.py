@@ -13,5 +13,15 @@ from ._adadelta import adadelta
 from ._adahessian import adahessian
 from ._lbfgs import lbfgs_direction
 from ._packed import Packed
+from ._sparse_adadelta import check_lookups, new_decay_log, settle_adadelta, sparse_adadelta
 
-__all__ = ["Packed", "adadelta", "adahessian", "lbfgs_direction"]
+__all__ = [
+    "Packed",
+    "adadelta",
+    "adahessian",
+    "check_lookups",
+    "lbfgs_direction",
+    "new_decay_log",
+    "settle_adadelta",
+    "sparse_adadelta",
+]
