@@ -154,6 +154,37 @@ def test_infinite_derivative_at_a_bound(device):
     assert fit.x.tolist() == pytest.approx([0, 1], abs=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_likelihoods_that_are_not_finite_on_their_bounds(device, dtype):
+    counts = torch.poisson(torch.full((200, 5), 2.0)).clamp_max(4).to(device, dtype)
+    start = torch.full_like(counts, 0.5)
+    poisson = toc.minimize(
+        lambda x: (x - counts.xlogy(x)).sum(1), start, bounds=(0, None), batched=True
+    )
+    binomial = toc.minimize(
+        lambda p: -(counts.xlogy(p) + (4 - counts).xlogy(1 - p)).sum(1),
+        start,
+        bounds=([0] * 5, [1] * 5),
+        batched=True,
+    )
+    torch.testing.assert_close((poisson.x, binomial.x), (counts, counts / 4), rtol=0, atol=1e-3)
+    assert poisson.converged.all()
+    assert binomial.converged.all()
+
+
+def test_forgotten_zero_grad_that_pins_every_variable_to_a_bound(device):
+    x = nn.Parameter(torch.zeros(1, device=device))
+    optimizer = toc.LBFGS([x], bounds=(0, 1))
+
+    def closure():
+        loss = (x - 0.9).square().sum()
+        loss.backward()
+        return loss
+
+    with pytest.raises(RuntimeError, match="must call zero_grad"):
+        optimizer.step(closure)
+
+
 @pytest.mark.kernels
 def test_each_group_has_its_own_limits_in_any_layout(device):
     targets = [torch.randn(shape).to(device) for shape in [(2, 3, 4, 5), (7, 3), (5,), (4,)]]
@@ -198,7 +229,8 @@ def test_changed_limits_count_in_the_next_step(graph):
 @pytest.mark.parametrize("clone", [False, True])
 def test_resume_is_bit_exact_with_scipys_bounds(device, clone):
     bounds = scipy.optimize.Bounds(np.full(10, -1), 0.7)
-    first = valley(device, size=10, max_iter=6, bounds=bounds, l1=np.float32(0.1))
+    first = valley(device, size=10, max_iter=6, bounds=bounds)
+    first.optimizer.param_groups[0]["l1"] = np.float32(0.1)
     first.step()
     second = Fit(rosenbrock, first.x.detach(), device)
     second.optimizer.load_state_dict(through_file(first.optimizer.state_dict()))
@@ -216,8 +248,10 @@ BAD_LIMITS = [
     ({"bounds": (math.inf, None)}, "no finite"),
     ({"bounds": (None, -1e39)}, "no finite torch.float32"),
     ({"bounds": (torch.zeros(3), None)}, r"shape \[3\], which does not broadcast to \[2\]"),
-    ({"bounds": [(0, 1), (2, 3)]}, "not as a pair for each variable"),
-    ({"bounds": np.eye(2)}, r"bounds must be \(lower, upper\)"),
+    ({"bounds": [(0, 1), (2, 3)]}, "not a pair for each variable"),
+    ({"bounds": list(np.array([[0, 1], [3, 4]]))}, "not a pair for each variable"),
+    ({"bounds": scipy.optimize.Bounds([0, None], 1)}, "lower bound must be a number"),
+    ({"bounds": np.eye(2)}, r"bounds must be a tuple \(lower, upper\)"),
     ({"bounds": (0, "1")}, "must be a number or a tensor"),
     ({"l1": -0.5}, "l1 must be finite and at least 0, got -0.5"),
     ({"l1": torch.tensor([0, math.inf])}, r"l1 must be finite.*index \[1\]"),

@@ -37,7 +37,7 @@ def test_batch_takes_the_evaluations_of_its_slowest_problem(device):
     x0, calls = starts(device, 64, 2), []
     result = toc.minimize(lambda x: (calls.append(0), rosenbrock(x))[1], x0, batched=True)
     torch.testing.assert_close(result.x, torch.ones_like(x0), atol=1e-5, rtol=0)
-    assert len(calls) == result.evaluations.max() < 55
+    assert len(calls) - 1 == result.evaluations.max() < 55
     assert repr(result).startswith("Result(converged=64 of 64, status=(")
 
 
@@ -128,7 +128,39 @@ def test_problems_that_fail_spoil_no_other(device, size):
     assert result.loss[1:3].isnan().all()
     torch.testing.assert_close(result.x[1:4], x0[1:4], equal_nan=True)
     assert_same(result.x[::4], sound.x[::4])
+    assert result.status[result.status == "non_finite_start"] == ["non_finite_start"] * 2
+    assert (result.status != "line_search_failed").tolist() == [True, True, True, False, True]
     assert "2 non_finite_start" in repr(result)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "amplitude", "lifetime"),
+    [(torch.float32, 1e4, 2e-3), (torch.float32, 1e6, 1e-3), (torch.float64, 1e4, 1e-9)],
+)
+def test_fit_in_units_that_rounding_would_defeat(device, dtype, amplitude, lifetime):
+    units = torch.tensor([amplitude, lifetime], dtype=dtype, device=device)
+    truth, times = (
+        units * (1 + torch.rand(100, 2).to(units)),
+        lifetime * torch.linspace(0, 5, 30).to(units),
+    )
+
+    def curves(x):
+        return x[:, :1] * torch.exp(-times / x[:, 1:])
+
+    start = (units * units.new_tensor([0.5, 2])).expand(100, 2)
+    result = toc.minimize(
+        lambda x: (curves(x) - curves(truth)).square().sum(1),
+        start,
+        bounds=(units / 100, units * 100),
+        batched=True,
+    )
+    torch.testing.assert_close(result.x, truth, rtol=1e-3, atol=0)
+
+
+def test_empty_batch(device):
+    result = toc.minimize(rosenbrock, starts(device, 0, 2), batched=True)
+    assert result.x[result.converged].shape == (0, 2)
+    assert "0 of 0" in repr(result)
 
 
 def test_problem_that_has_converged_stands_still(device):
@@ -138,7 +170,7 @@ def test_problem_that_has_converged_stands_still(device):
         lambda x: (seen.append(x[0].tolist()), rosenbrock(x))[1], x0, batched=True
     )
     assert result.evaluations[0] < result.evaluations[1] - 10
-    assert all(point == result.x[0].tolist() for point in seen[result.evaluations[0] :])
+    assert all(point == result.x[0].tolist() for point in seen[result.evaluations[0] + 1 :])
 
 
 @either_form
@@ -213,6 +245,8 @@ def test_progress_bar(device, batched, capsys):
         (lambda x: x.detach().sum(), {}, "no path from x to the loss"),
         (lambda x: x.sum() * math.nan, {}, "minimize: .* NaN or infinite at the starting point"),
         (lambda x: rosenbrock(x + x.mean(0)), {"batched": True}, "fn mixes the rows"),
+        (lambda x: x[:2].square().sum(0).repeat(2), {"batched": True}, "fn mixes the rows"),
+        (rosenbrock, {"batched": True, "callback": lambda r: r.loss < 1}, "must return one bool"),
         (None, {}, "fn must be callable"),
         (torch.sum, {"callback": 1}, "callback must be callable"),
         (torch.sum, {"history_size": 0}, "history_size must be"),
@@ -220,7 +254,7 @@ def test_progress_bar(device, batched, capsys):
         (torch.sum, {"cuda_graph": "reuse"}, "cuda_graph must be"),
         (torch.sum, {"x0": [1.0]}, "floating-point tensor, got a list"),
         (torch.sum, {"x0": torch.tensor([1])}, "got a torch.LongTensor"),
-        (torch.sum, {"x0": torch.ones(0, 2)}, "must have an element"),
+        (torch.sum, {"x0": torch.ones(0, 2)}, "a problem needs a variable"),
         (torch.sum, {"x0": torch.ones(()), "batched": True}, "a row for each problem"),
         (torch.sum, {"x0": torch.ones(2), "cuda_graph": True}, "needs x0 on a GPU"),
     ],

@@ -12,6 +12,20 @@ from .result import CONVERGED, STATUSES, Result, Statuses
 from .run import Run
 
 
+def empty_result(x0: Tensor) -> Result:
+    numbers = x0.new_empty(0, dtype=torch.float64)
+    counts = numbers.long()
+    return Result(
+        x0.detach().clone(),
+        numbers,
+        numbers,
+        counts,
+        counts,
+        counts.bool(),
+        Statuses(counts, STATUSES),
+    )
+
+
 class BatchRun(Run):
     """Its one parameter has a row for each problem."""
 

@@ -17,20 +17,21 @@ _NAMES = ("the lower bound", "the upper bound", "l1")
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, Tensor):
         return value
-    return float(value) if isinstance(value, Real) else torch.asarray(value.__array__().copy())
+    if isinstance(value, Real):
+        return float(value)
+    numbers = value.__array__().copy() if hasattr(value, "__array__") else value
+    return torch.as_tensor(numbers, dtype=torch.float64, device="cpu")
 
 
 def _numbers(owner: str, what: str, value: Any) -> Tensor:
-    # A list is refused since SciPy's [(min, max), (min, max)] would pass for (lower, upper).
-    if not (isinstance(value, Real) or hasattr(value, "__array__")):
-        raise TypeError(
-            f"{owner}: {what} must be a number or a tensor, got {value!r}. Give bounds as "
-            "(lower, upper), not as a pair for each variable."
+    try:
+        tensor = (
+            value.detach()
+            if isinstance(value, Tensor)
+            else torch.as_tensor(_plain(value), dtype=torch.float64, device="cpu")
         )
-    if isinstance(value, Real):
-        tensor = torch.tensor(float(value), dtype=torch.float64, device="cpu")
-    else:
-        tensor = _plain(value).detach()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{owner}: {what} must be a number or a tensor, got {value!r}") from error
     if tensor.is_complex() or tensor.layout != torch.strided:
         raise TypeError(f"{owner}: {what} must be real and dense, got a {tensor.type()}")
     if tensor.isnan().any():
@@ -43,14 +44,27 @@ def _first(mask: Tensor) -> tuple[tuple[int, ...], str]:
     return index, f" at index {list(index)}" if index else ""
 
 
+def _may_be_pairs(bounds: Sequence[Any]) -> bool:
+    """For two variables, SciPy's [(min, max), (min, max)] would pass for (lower, upper)."""
+    return all(
+        len(side) == 2
+        if isinstance(side, (tuple, list))
+        else isinstance(bounds, list)
+        and not isinstance(side, Tensor)
+        and getattr(side, "shape", ()) == (2,)
+        for side in bounds
+    )
+
+
 def sides_of(owner: str, bounds: Any) -> tuple[Any, Any]:
     if bounds is None:
         return None, None
     if hasattr(bounds, "lb"):  # scipy.optimize.Bounds
         return bounds.lb, bounds.ub
-    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2 or _may_be_pairs(bounds):
         raise TypeError(
-            f"{owner}: bounds must be (lower, upper) or a scipy.optimize.Bounds, got {bounds!r}"
+            f"{owner}: bounds must be a tuple (lower, upper) of numbers or tensors, or a "
+            f"scipy.optimize.Bounds, and not a pair for each variable, got {bounds!r}"
         )
     return bounds[0], bounds[1]
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .._lbfgs_solver import Solver, real_count, vector_dtype
 from .._options import FLAG, check_options
 from .._tensors import STATE_DTYPE, is_capturing
 from . import graph, options, progress_bar
-from .batch import BatchRun
+from .batch import BatchRun, empty_result
 from .limits import Limits, sides_of
 from .objective import Objective
 from .result import Result
@@ -72,6 +73,8 @@ def minimize(
     flags = {"batched": batched, "cuda_graph": cuda_graph, "progress": progress}
     check_options("minimize", options.SEARCH | dict.fromkeys(flags, FLAG), given | flags)
     _check_inputs(fn, x0, callback, batched=batched, cuda_graph=cuda_graph)
+    if x0.numel() == 0:
+        return empty_result(x0)
     settings = options.settings_of(given)
 
     with torch.inference_mode(False), torch.enable_grad():
@@ -80,21 +83,18 @@ def minimize(
         solver = _solver_for(x, capacity, _limits(bounds, l1, x, batched), batched)
         objective = Objective(fn, x.requires_grad_(), batched=batched)
         kind = BatchRun if batched else Run
-        on_iterate = callback and (lambda result: callback(_with_own_point(result)))
+        on_iterate = None if callback is None else partial(_tell, callback)
         run = kind("minimize", solver, [x], settings, on_iterate)
         with (
             progress_bar.showing(run) if progress else nullcontext(),
             graph.borrowed(x.device) if cuda_graph else nullcontext() as recorder,
         ):
+            if batched:
+                objective.require_independence()
             run.enter(objective)
             captured = run.capture(objective, recorder) if recorder and run.running else None
             run.finish(objective, captured)
-        result = _with_own_point(run.result())
-        if batched and (
-            "precision_limit" in result.status or "line_search_failed" in result.status
-        ):
-            objective.require_independence()
-        return result
+        return _with_own_point(run.result())
 
 
 def _check_inputs(fn: Any, x0: Any, callback: Any, *, batched: bool, cuda_graph: bool) -> None:
@@ -104,9 +104,10 @@ def _check_inputs(fn: Any, x0: Any, callback: Any, *, batched: bool, cuda_graph:
     if not isinstance(x0, Tensor) or x0.dtype not in STATE_DTYPE or x0.layout != torch.strided:
         found = x0.type() if isinstance(x0, Tensor) else type(x0).__name__
         raise TypeError(f"minimize: x0 must be a dense floating-point tensor, got a {found}")
-    if x0.numel() == 0 or (batched and x0.dim() == 0):
-        needed = "a row for each problem" if batched else "an element"
-        raise ValueError(f"minimize: x0 must have {needed}, but has shape {list(x0.shape)}")
+    if batched and x0.dim() == 0:
+        raise ValueError("minimize: x0 must have a row for each problem, but has shape []")
+    if x0.shape[batched:].numel() == 0:
+        raise ValueError(f"minimize: a problem needs a variable, but x0 has shape {list(x0.shape)}")
     if cuda_graph and not x0.is_cuda:
         raise ValueError(f"minimize: cuda_graph needs x0 on a GPU, got {x0.device}")
     if is_capturing():
@@ -117,7 +118,7 @@ def _limits(bounds: Any, l1: Any, x: Tensor, batched: bool) -> Limits | None:
     if hasattr(bounds, "lb"):  # SciPy's are flat, whatever the shape of a problem.
         shape = x.shape[batched:]
         sides = sides_of("minimize", bounds)
-        bounds = [s.reshape(shape) if s.shape == (shape.numel(),) else s for s in sides]
+        bounds = tuple(s.reshape(shape) if s.shape == (shape.numel(),) else s for s in sides)
     limits = Limits.of("minimize", bounds, l1)
     return limits and limits.fitted("minimize", "x0", x)
 
@@ -137,6 +138,16 @@ def _solver_for(x: Tensor, capacity: int, limits: Limits | None, batched: bool) 
     if batched:
         solver.stand_at(x)
     return solver
+
+
+def _tell(callback: Callback, result: Result) -> Any:
+    answer = callback(_with_own_point(result))
+    if isinstance(answer, Tensor) and answer.numel() > 1:
+        raise TypeError(
+            "minimize: the callback must return one bool, which stops every problem, but returned "
+            f"shape {list(answer.shape)}. Reduce it with all() or any()."
+        )
+    return answer
 
 
 def _with_own_point(result: Result) -> Result:

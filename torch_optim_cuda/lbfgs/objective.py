@@ -49,11 +49,11 @@ class Objective:
         )
 
     def require_independence(self) -> None:
-        """Differentiates every other loss, and sees that the rows between get no gradient."""
+        """Differentiates two losses in three, and sees that the other rows get no gradient."""
         loss = self._loss()
         weights = torch.ones_like(loss)
-        weights[1::2] = 0
-        if self._gradient(loss, weights)[1::2].nan_to_num(0, 0, 0).any():
+        weights[1::3] = 0
+        if self._gradient(loss, weights)[1::3].nan_to_num(0, 0, 0).any():
             raise ValueError(
                 "minimize: with batched=True each loss must depend on its own row of x alone, but "
                 "fn mixes the rows. Look for a broadcast or a reduction over the first dimension."

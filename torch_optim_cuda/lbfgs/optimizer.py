@@ -114,7 +114,12 @@ class LBFGS(FusedOptimizer):
         except Exception:
             self.param_groups.pop()
             raise
-        param_group.update(limits.storable(param_group))
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            group.update(limits.storable(group))
+        return saved
 
     def _params(self) -> list[Tensor]:
         params = all_params(self.param_groups)

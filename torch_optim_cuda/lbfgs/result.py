@@ -25,7 +25,10 @@ CONVERGED = STATUSES[1:5]
 
 
 class Statuses(Sequence[str]):
-    """Reads like a list of names. To build one would take longer than some solves."""
+    """Reads like a list of names, which would take longer to build than some solves take.
+
+    Like a tensor, it can be indexed with a mask, and compared with a name to give one.
+    """
 
     def __init__(self, codes: Tensor, names: Sequence[str]) -> None:
         self._codes, self._names = codes, names
@@ -38,16 +41,23 @@ class Statuses(Sequence[str]):
         return len(self._codes)
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, Tensor) and index.dim() > 0:
+            return Statuses(self._codes[index.to(self._codes.device)], self._names)
         return self._list[index]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._list)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._names and bool((self._codes == self._names.index(name)).any())
+        return isinstance(name, str) and bool((self == name).any())
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return self._codes == (self._names.index(other) if other in self._names else -1)
         return self._list == (other._list if isinstance(other, Statuses) else other)
+
+    def __ne__(self, other: object) -> Any:
+        return (self == other) ^ True
 
     def __repr__(self) -> str:
         return repr(self._list)

@@ -24,7 +24,7 @@ def are_gradients(earlier: WeakGradients, params: Sequence[Tensor]) -> bool:
 def is_suspicious(result: Result) -> bool:
     if result.status == "precision_limit":
         return bool(result.evaluations > 1)
-    return bool(result.status == "line_search_failed" or result.grad_norm == result.iterations == 0)
+    return bool(result.status == "line_search_failed" or result.grad_norm == 0)
 
 
 def require_fresh_gradients(closure: Closure, params: Sequence[Tensor]) -> None:

@@ -60,6 +60,8 @@ struct LineSearch {
     return high.step > 0 && high.slope >= 0;
   }
 
+  [[nodiscard]] TOC_INLINE bool met_non_finite() const { return std::isnan(high.value); }
+
   // `spare` counts the evaluations that may follow this one.
   TOC_INLINE Verdict judge(const Trial& trial, double spare) {
     const Point& point = trial.point;

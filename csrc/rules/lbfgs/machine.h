@@ -93,6 +93,13 @@ struct Machine {
   Progress progress;
   LineSearch search;
 
+  double inset;  // Whether the loss was not finite on a bound, so that paths stop just inside.
+  // Where rounding swallows the moves of large parameters, a last resort scales each move by the
+  // square of its parameter. Whether this search does, whether one has, and the loss at that time.
+  double relative;
+  double has_rescaled;
+  double loss_at_rescaling;
+
   TOC_INLINE void evaluate(const Settings& settings, double evaluated, const double* measures) {
     const double value = evaluated + measures[kPenalty];
     new_pair = new_direction = 0;
@@ -143,7 +150,7 @@ struct Machine {
   }
 
   TOC_INLINE void drop_history(const Settings& settings) {
-    pairs = oldest = 0;
+    pairs = oldest = relative = 0;
     if (settings.line_search) {
       gamma = 1 / std::sqrt(grad_squares);
     } else {
@@ -182,6 +189,7 @@ struct Machine {
     // The same loss as before is taken for the same problem, so short steps converge as one long.
     const bool same = value == loss;
     if (!same) retry_step = at_most(retry_step, settings.lr);
+    if (!same) has_rescaled = 0;
     if (!same || !was_cut_short) progress.restart();
     progress.note_point(value, measures);
     record(value, measures);
@@ -213,14 +221,44 @@ struct Machine {
                       .predicted = measures[kPredicted],
                       .moved = measures[kStepMax] != 0,
                       .wall = 1 / measures[kWall]};
+    if (std::isnan(value) && inset == 0 && step <= 1.01 * trial.wall && trial.wall < INFINITY) {
+      inset = 1;
+      search.begin(settings.lr);
+      return try_step(settings, settings.lr);
+    }
     const Verdict verdict = search.judge(trial, settings.max_eval - evaluations);
     if (verdict == Verdict::kAccept) return accept(settings, value, measures);
     if (verdict == Verdict::kContinue) return try_step(settings, search.next);
-    if (pairs == 0) return stop(stalled(settings, search.surrounds_minimum()));
+    if (pairs == 0) {
+      const Status why = stalled(settings, search.surrounds_minimum());
+      return why == kPrecisionLimit && may_rescale(settings) ? rescale(settings) : stop(why);
+    }
     const double last_gamma = gamma;
     drop_history(settings);
     gamma = at_most(gamma, last_gamma);
     new_direction = 1;
+  }
+
+  [[nodiscard]] TOC_INLINE bool is_idle(const Settings& settings) const {
+    return settings.tolerance_change < 0 && settings.line_search && progress.is_idle();
+  }
+
+  [[nodiscard]] TOC_INLINE bool may_rescale(const Settings& settings) const {
+    const bool has_gained =
+        has_rescaled == 0 ||
+        loss < loss_at_rescaling - 100 * progress.rounding(settings.precision, loss);
+    return has_gained && settings.tolerance_change < 0 &&
+           !progress.is_insensitive(settings.precision, loss);
+  }
+
+  TOC_INLINE void rescale(const Settings& settings) {
+    drop_history(settings);
+    new_pair = 0;
+    relative = has_rescaled = new_direction = 1;
+    loss_at_rescaling = loss;
+    gamma = 0.1 / progress.sensitivity;
+    progress.restart();
+    progress.lowest_loss = loss;
   }
 
   TOC_INLINE void try_step(const Settings& settings, double next) {
@@ -250,6 +288,7 @@ struct Machine {
     if (settings.line_search) weigh_pair(settings, change, measures);
     if (ending != kRunning) return stop(ending);
     begin_iteration(settings);
+    if (is_idle(settings)) rescale(settings);
   }
 
   TOC_INLINE void record(double value, const double* measures) {
@@ -263,8 +302,8 @@ struct Machine {
     if (settings.tolerance_change >= 0) {
       if (measures[kStepMax] <= settings.tolerance_change) return kSmallStep;
       if (change < settings.tolerance_change) return kSmallChange;
-    } else if (settings.line_search && progress.is_idle()) {
-      return stalled(settings, true);
+    } else if (is_idle(settings) && !may_rescale(settings)) {
+      return stalled(settings, !search.met_non_finite());
     }
     if (iterations >= settings.max_iter) return kIterationLimit;
     return evaluations >= settings.max_eval ? kEvaluationLimit : kRunning;
@@ -275,7 +314,7 @@ struct Machine {
     accepted = origin = latest = 1 - accepted;
     grad_squares = measures[kGg];
     grad_sum = measures[kGradSum];
-    step = pending = 0;
+    step = pending = relative = 0;
     if (with_pair) add_pair(settings, measures);
   }
 

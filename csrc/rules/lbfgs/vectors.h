@@ -44,6 +44,23 @@ struct InSet : Kind {
 template <class T, class Real>
 struct Along {
   Real step;
+  bool relative;
+  bool inset;
+
+  TOC_INLINE explicit Along(const Machine& machine)
+      : step(static_cast<Real>(machine.step)),
+        relative(machine.relative != 0),
+        inset(machine.inset != 0) {}
+
+  [[nodiscard]] TOC_INLINE Real heading(Real origin, Real direction) const {
+    return relative ? direction * origin * origin : direction;
+  }
+
+  [[nodiscard]] TOC_INLINE Limits<Real> limits(Real origin, Real lower, Real upper, Real l1) const {
+    const Real low = at_most(beside(lower, 1), at_least(origin, lower));
+    const Real high = at_least(beside(upper, -1), at_most(origin, upper));
+    return {inset && is_finite(lower) ? low : lower, inset && is_finite(upper) ? high : upper, l1};
+  }
 
   [[nodiscard]] TOC_INLINE Real point(Real origin, Real direction) const {
     // Measure repeats what Move computed and needs the same bits, so fusing is not left to chance.
@@ -56,6 +73,14 @@ struct Along {
   }
 
   static TOC_INLINE T stored(Real point) { return narrow<T>(static_cast<RealOf<T>>(point)); }
+
+ private:
+  // A number of type T next to the bound. Next to 0, its reciprocal can still be squared.
+  static TOC_INLINE Real beside(Real bound, Real side) {
+    constexpr Real kEpsilon = Real{2} / (int64_t{1} << kSignificandBits<T>);
+    constexpr Real kLeast = std::is_same_v<T, Half> ? 0x1p-14 : 0x1p-60;
+    return widen(stored(bound + side * at_least(kEpsilon * std::abs(bound), kLeast)));
+  }
 };
 
 template <class T, class Real>
@@ -67,10 +92,10 @@ struct Move {
   Along<T, Real> along;
 
   TOC_INLINE Move(const Options& options, const PerTensor& /*per_tensor*/)
-      : along{static_cast<Real>(options.machine->step)} {}
+      : along(*options.machine) {}
 
   TOC_INLINE void operator()(T& param, Real origin, Real direction) const {
-    param = along.stored(along.point(origin, direction));
+    param = along.stored(along.point(origin, along.heading(origin, direction)));
   }
 };
 
@@ -83,8 +108,9 @@ struct MoveWithin : Move<T, Real> {
 
   TOC_INLINE void operator()(T& param, Real origin, Real direction, Real accepted_grad, Real lower,
                              Real upper, Real l1) const {
-    const Limits<Real> limits{lower, upper, l1};
-    const Real open = limits.open_direction(origin, accepted_grad, direction);
+    const auto limits = this->along.limits(origin, lower, upper, l1);
+    const Real open =
+        limits.open_direction(origin, accepted_grad, this->along.heading(origin, direction));
     param = this->along.stored(limits.stop(origin, this->along.point(origin, open)));
   }
 };
@@ -109,7 +135,7 @@ struct MeasureTrial : Measures {
   bool keep_unrounded;
 
   TOC_INLINE MeasureTrial(const Options& options, const PerTensor& /*per_tensor*/)
-      : along{static_cast<Real>(options.machine->step)},
+      : along(*options.machine),
         grad_sign(static_cast<Real>(options.grad_sign)),
         typical_size(static_cast<Real>(options.machine->progress.typical_size())),
         keep_unrounded(options.keep_unrounded) {}
@@ -118,10 +144,11 @@ struct MeasureTrial : Measures {
   TOC_INLINE void operator()(T param, T grad, Real origin, Real direction, Real accepted_point,
                              Real accepted_grad, Real& point, Real& gradient,
                              Totals&& totals) const {
-    const Real intended = along.point(origin, direction);
+    const Real heading = along.heading(origin, direction);
+    const Real intended = along.point(origin, heading);
     const Real x = point_of(param, intended);
     const Real g = grad_sign * widen(grad);
-    const Real d = is_at(param, intended) ? direction : 0;
+    const Real d = is_at(param, intended) ? heading : 0;
     point = x;
     gradient = g;
     measure({x, g, d}, {accepted_point, accepted_grad, d}, totals);
@@ -177,8 +204,9 @@ struct MeasureWithin : MeasureTrial<T, Real> {
   TOC_INLINE void operator()(T param, T grad, Real origin, Real direction, Real accepted_point,
                              Real accepted_grad, Real& point, Real& gradient, Real lower,
                              Real upper, Real l1, Totals&& totals) const {
-    const Limits<Real> limits{lower, upper, l1};
-    const Real open = limits.open_direction(origin, accepted_grad, direction);
+    const auto limits = this->along.limits(origin, lower, upper, l1);
+    const Real open =
+        limits.open_direction(origin, accepted_grad, this->along.heading(origin, direction));
     const Real goal = this->along.point(origin, open);
     const Real intended = limits.stop(origin, goal);
     const Real x = this->point_of(param, intended);
