@@ -1,6 +1,5 @@
 // A batch of problems: the elementwise rules over its rows, and the choice of the stages between.
 #include <bit>
-#include <cstdlib>
 
 #include "cuda/lbfgs_team.cuh"
 

@@ -50,22 +50,13 @@ struct Team {
       done(i, sum);
     });
   }
-
-  // Asks for memory that a later stage will need, up to as much as the L2 cache can keep for all.
-  __device__ void prefetch(const void* data, int64_t bytes) const {
-#if __CUDA_ARCH__ >= 900
-    const int most = static_cast<int>(at_most<int64_t>(bytes, 512 * kLanes));
-    if (tile.thread_rank() == 0 && most > 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(most));
-#endif
-  }
 };
 
 // Each team's shared memory is its machine, its measures and, unless `far` is given, its scratch.
 template <class Real, int kLanes>
 __global__ void __launch_bounds__(kTeamsBlock, kTeamsBlocksPerSm)
     advance_teams(const __grid_constant__ Problem<Real> problems, Real* pairs, int shared_stride,
-                  double* far, int pre) {
+                  double* far) {
   extern __shared__ double shared[];
   const int64_t row = int64_t{blockIdx.x} * (kTeamsBlock / kLanes) + threadIdx.x / kLanes;
   const Team<kLanes> team;
@@ -92,12 +83,6 @@ __global__ void __launch_bounds__(kTeamsBlock, kTeamsBlocksPerSm)
   }
   team.tile.sync();
   pairs += problem.history_offset;
-  if (pre) {
-    team.prefetch(pairs, 2 * vectors.length * sizeof(Real) * machine.pair_count(capacity));
-    team.prefetch(problem.gram.r_inverse, 2 * sizeof(double) * capacity * capacity);
-    team.prefetch(problem.gram.scales, sizeof(Term) * capacity);
-  }
-  team.tile.sync();
   team.once([&] { machine.evaluate(problem.settings, value, measures); });
 
   const int oldest = machine.slot(0, capacity);
@@ -137,11 +122,6 @@ __global__ void __launch_bounds__(kTeamsBlock, kTeamsBlocksPerSm)
 }
 
 // The history is one part, and the measures are one row for each problem.
-inline int knob(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : value;
-}
-
 template <class Real, int kLanes>
 void advance_in_teams(const Context& context, const Problem<Real>& problems, const History& history,
                       const Allocate& allocate) {
@@ -154,9 +134,9 @@ void advance_in_teams(const Context& context, const Problem<Real>& problems, con
   const int stride = (kMachineDoubles + kMeasureCount + (near ? scratch : 0)) | 1;
   advance_teams<Real, kLanes>
       <<<ceil_div(count, kTeams), kTeamsBlock, kTeams * stride * sizeof(double),
-         static_cast<cudaStream_t>(context.stream)>>>(
-          problems, static_cast<Real*>(history.parts[0]), stride,
-          near ? nullptr : allocate(count * scratch), knob("PRE", 1));
+         static_cast<cudaStream_t>(context.stream)>>>(problems,
+                                                      static_cast<Real*>(history.parts[0]), stride,
+                                                      near ? nullptr : allocate(count * scratch));
 }
 
 }  // namespace toc::lbfgs
