@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "cpu/lanes.h"
+#include "cpu/seldom.h"
 #include "cpu/threads.h"
 #include "cpu/window.h"
 
@@ -29,8 +30,12 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
         const Rule prepared(options, task.per_tensor);
         cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
           const Rule rule = prepared;  // No store can alias a local, so it stays in registers.
+          if constexpr (HasSeldomOperand<Rule>) {
+            cpu::apply_with_seldom(rule, count, arrays...);
+          } else {
 #pragma omp simd
-          for (int i = 0; i < count; ++i) rule(arrays[i]...);
+            for (int i = 0; i < count; ++i) rule(arrays[i]...);
+          }
         });
       });
 }

@@ -5,6 +5,7 @@
 
 #include "cuda/block_mean.cuh"
 #include "cuda/elementwise.cuh"
+#include "cuda/optional_packs.cuh"
 #include "cuda/reduce.cuh"
 
 namespace toc {

@@ -1,0 +1,45 @@
+// The loop over one chunk, for a rule with an operand that it seldom needs.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <tuple>
+
+#include "cpu/window.h"
+#include "rules/optional_operands.h"
+
+namespace toc::cpu {
+
+template <class Predicate>
+TOC_INLINE bool holds_for_any(int count, const Predicate& predicate) {
+  int found = 0;
+  for (int i = 0; i < count; ++i) found |= predicate(i) ? 1 : 0;
+  return found != 0;
+}
+
+template <class Rule, class... Values>
+TOC_INLINE void apply_with_seldom(const Rule& rule, int count, Values*... arrays) {
+  if constexpr (Rule::kHasShortcut) {
+    if (!holds_for_any(count, [&](int i) { return !rule.is_ordinary(arrays[i]...); })) {
+#pragma omp simd
+      for (int i = 0; i < count; ++i) rule.shortcut(arrays[i]...);
+      return;
+    }
+  }
+  const auto is_needed = [&] {
+    return holds_for_any(count, [&](int i) { return rule.needs_seldom(arrays[i]...); });
+  };
+  // Until an element needs the operand, a buffer stands in for its memory.
+  auto*& seldom = std::get<Rule::kSeldom>(std::tie(arrays...));
+  auto* const memory = seldom;
+  alignas(64) std::remove_reference_t<decltype(*memory)> stand_in[kChunk];
+  if (!is_needed()) {
+    std::fill_n(stand_in, count, 0);
+    seldom = stand_in;
+  }
+#pragma omp simd
+  for (int i = 0; i < count; ++i) rule(arrays[i]...);
+  if (seldom != memory && is_needed()) std::copy_n(stand_in, count, memory);
+}
+
+}  // namespace toc::cpu

@@ -1,0 +1,138 @@
+// Exponentials and logarithms without branches or calls, so that the CPU's loops vectorise.
+#pragma once
+
+#include <numbers>
+
+#include "rules/numeric.h"
+
+namespace toc {
+
+template <class Real>
+inline constexpr Real kLeastNormal = std::numeric_limits<Real>::min();
+
+template <class T>
+inline constexpr RealOf<T> kLargest = std::numeric_limits<T>::max();
+template <>
+inline constexpr float kLargest<Half> = 65504;
+template <>
+inline constexpr float kLargest<BFloat16> = 0x1.fep127F;
+
+// Keeps a NaN.
+template <class Real>
+TOC_INLINE Real limited(Real value, Real limit) {
+  return std::abs(value) > limit ? std::copysign(limit, value) : value;
+}
+
+// Turns an overflow into the largest finite number.
+template <class Real>
+TOC_INLINE Real saturated(Real value) {
+  return limited(value, kLargest<Real>);
+}
+
+// Of a normal number, to one unit in the last place. A subnormal result may come out as zero.
+template <class Real>
+TOC_INLINE Real reciprocal(Real value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+#endif
+  return 1 / value;
+}
+
+template <class Real>
+struct Format {
+  static constexpr bool kSingle = std::is_same_v<Real, float>;
+  using Bits = std::conditional_t<kSingle, uint32_t, uint64_t>;
+
+  static constexpr int kFractionBits = kSignificandBits<Real> - 1;
+  static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
+  // From here to twice this, the low bits of a number are its distance from here.
+  static constexpr Real kIntegers = Bits{1} << kFractionBits;
+  // ln 2 in two parts. The first is short, so its product with an exponent is exact.
+  static constexpr Real kLn2High = 0x1.62ep-1;
+  static constexpr Real kLn2Low = 3.1946184945309417232e-5;
+};
+
+// The largest size of t for which exp(t) and exp(−t) are both safely normal.
+template <class Real>
+inline constexpr Real kExpRange = (Format<Real>::kBias - 2) * std::numbers::ln2_v<Real>;
+
+// The sum of Series::at(i)·xⁱ⁻ᶠⁱʳˢᵗ, for i from kFirst to kLast.
+template <class Series, int kFirst, int kLast, class Real>
+TOC_INLINE Real horner(Real x) {
+  constexpr auto kCoefficient = static_cast<Real>(Series::at(kFirst));
+  if constexpr (kFirst == kLast) {
+    return kCoefficient;
+  } else {
+    return kCoefficient + x * horner<Series, kFirst + 1, kLast>(x);
+  }
+}
+
+struct ExpSeries {
+  static constexpr double at(int power) {
+    double coefficient = 1;
+    for (int i = 2; i <= power; ++i) coefficient /= i;
+    return coefficient;
+  }
+};
+
+struct AtanhSeries {
+  static constexpr double at(int power) { return 1.0 / (2 * power + 1); }
+};
+
+// 2^kScale · exp(t), which must be a normal number.
+template <int kScale = 0, class Real>
+TOC_INLINE Real exponential(Real t) {
+  using F = Format<Real>;
+  constexpr Real kRounder = Real(1.5) * F::kIntegers + F::kBias + kScale;
+  const Real rounded = t * std::numbers::log2e_v<Real> + kRounder;
+  const Real twos = rounded - kRounder;
+  const Real rest = t - twos * F::kLn2High - twos * F::kLn2Low;
+  const auto power = bit_cast<Real>(bit_cast<typename F::Bits>(rounded) << F::kFractionBits);
+  return horner<ExpSeries, 0, F::kSingle ? 7 : 13>(rest) * power;
+}
+
+// x·exp(t) for any t. It overflows to infinity and underflows to zero.
+template <class Real>
+TOC_INLINE Real times_exp(Real x, Real t) {
+  const Real root = exponential(limited(t / 2, kExpRange<Real>));
+  return x * root * root;
+}
+
+// Of a finite number that is at least 0. The error is a few units in the last place of the result
+// or of 1, whichever is larger.
+template <class Real>
+TOC_INLINE Real logarithm(Real x) {
+  using F = Format<Real>;
+  using Bits = F::Bits;
+#ifdef __CUDA_ARCH__
+  if constexpr (F::kSingle) return __fmul_rn(__log2f(x), std::numbers::ln2_v<float>);
+#endif
+  // x = 2^twos · near_one, with near_one between 1/√2 and √2.
+  const bool subnormal = x < kLeastNormal<Real>;
+  const auto low = bit_cast<Bits>(std::numbers::sqrt2_v<Real> / 2);
+  const Bits bits =
+      bit_cast<Bits>(x * (subnormal ? F::kIntegers : 1)) + (bit_cast<Bits>(Real(1)) - low);
+  const Real twos = bit_cast<Real>(bits >> F::kFractionBits | bit_cast<Bits>(F::kIntegers)) -
+                    (F::kIntegers + F::kBias + (subnormal ? Real(F::kFractionBits) : 0));
+  const auto near_one = bit_cast<Real>((bits & ((Bits{1} << F::kFractionBits) - 1)) + low);
+  const Real s = (near_one - 1) / (near_one + 1);
+  const Real result =
+      twos * std::numbers::ln2_v<Real> + 2 * s * horner<AtanhSeries, 0, F::kSingle ? 4 : 10>(s * s);
+  return x > 0 ? result : x - Real(INFINITY);
+}
+
+// log(1 + x) for x of at least −1, accurate for a small x too.
+template <class Real>
+TOC_INLINE Real log_one_plus(Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (Format<Real>::kSingle) return log1pf(x);
+#endif
+  const Real sum = 1 + x;
+  const Real rounded_away = x - (sum - 1);
+  return logarithm(sum) + rounded_away / at_least(sum, kLeastNormal<Real>);
+}
+
+}  // namespace toc

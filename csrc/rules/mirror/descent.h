@@ -1,0 +1,78 @@
+// What every mirror descent step shares: the options, and the move that it makes in the dual space.
+#pragma once
+
+#include "rules/elementary.h"
+
+namespace toc::mirror {
+
+enum class Map : uint8_t {
+  kEuclidean,
+  kNegativeEntropy,
+  kLogBarrier,
+  kReverseKl,
+  kSignedEntropy,
+  kPNorm,
+  kElasticNet,
+};
+
+template <class Real>
+struct Options {
+  Scalar<Real> lr;
+  Scalar<Real> momentum;
+  Real weight_decay;
+  Real grad_sign;
+  Real floor;
+  Real p_minus_one;  // Subtracted in double, for a p near 1.
+  Real l1;
+  Map map;
+};
+
+// Some maps clip a weight: many dual points then share one x. The remainder tells them apart. It is
+// used only while x is clipped, so it costs no traffic otherwise, and a user's write to x wins.
+template <class Real>
+struct Point {
+  Real x;
+  Real remainder;
+};
+
+template <class Real>
+class Descent {
+ public:
+  TOC_INLINE explicit Descent(const Options<Real>& o)
+      : lr_(saturated(o.lr.get())),
+        momentum_(o.momentum.get()),
+        weight_decay_(o.weight_decay),
+        grad_sign_(o.grad_sign),
+        lowest_(needs_positive(o.map) ? 0 : -Real(INFINITY)) {}
+
+  // A kernel cannot raise an error, so a weight outside the domain becomes NaN.
+  template <class T, class... Compensation>
+  [[nodiscard]] TOC_INLINE Real weight(T param, Compensation... compensation) const {
+    Real x = load_weight(param, compensation...);
+    // A float16 zero that the user wrote may have kept a negative compensation.
+    if constexpr (kIs16Bit<T>) x = at_least(x, lowest_);
+    return widen(param) < lowest_ ? Real(NAN) : x;
+  }
+
+  // The new momentum buffer, as in torch's SGD. It is finite if the gradient is, and else NaN.
+  [[nodiscard]] TOC_INLINE Real direction(Real x, Real grad, Real buffer) const {
+    const Real kept = momentum_ == 0 ? 0 : momentum_ * buffer;
+    return saturated(grad_sign_ * grad + weight_decay_ * x + kept) + 0 * grad;
+  }
+
+  // What the step adds to the dual point.
+  [[nodiscard]] TOC_INLINE Real move(Real direction) const { return saturated(-lr_ * direction); }
+
+ private:
+  static TOC_INLINE bool needs_positive(Map map) {
+    return map == Map::kNegativeEntropy || map == Map::kLogBarrier || map == Map::kReverseKl;
+  }
+
+  Real lr_;
+  Real momentum_;
+  Real weight_decay_;
+  Real grad_sign_;
+  Real lowest_;
+};
+
+}  // namespace toc::mirror

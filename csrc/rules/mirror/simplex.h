@@ -1,0 +1,306 @@
+// Mirror descent on the simplex. Each row needs one multiplier, which brings its sum to 1.
+//
+// A solver finds it in passes over the row. Its `Row` is the state of the search, and starts as {}.
+//
+//   key(row, item)           a pass takes the largest key, the peak,
+//   terms(row, item, peak)   and two sums.
+//   rebased(sums, from, to)  gives sums that were taken below one peak as if below a higher one.
+//   advance(row, totals, pass)   ends a pass, and is true when the search is over.
+//   result(row, item)        is then the new weight.
+//
+// A NaN in a row reaches its sums, and from there every weight.
+#pragma once
+
+#include "rules/mirror/maps.h"
+
+namespace toc::mirror {
+
+template <class Real>
+struct Item {
+  Real x;
+  Real move;
+};
+
+template <class Real>
+struct Sums {
+  Real weight;  // Of the row, at the present multiplier.
+  Real slope;   // How fast that falls as the multiplier grows.
+};
+
+template <class Real>
+struct Totals {
+  Real peak = -kLargest<Real>;
+  Sums<Real> sums{};
+};
+
+// What the solvers that iterate share.
+template <class Real>
+struct Search {
+  static constexpr bool kOnePass = false;
+  static constexpr bool kClips = false;
+
+  static TOC_INLINE bool is_clipped(Real /*x*/) { return false; }
+
+  static TOC_INLINE Item<Real> item(Point<Real> from, Real move) { return {from.x, move}; }
+
+  static TOC_INLINE Sums<Real> rebased(Sums<Real> sums, Real /*from*/, Real /*to*/) { return sums; }
+
+  // The tolerance grows, so that rounding in the sum cannot keep a search going. What is left of
+  // the error is divided out.
+  static TOC_INLINE bool is_close(Real weight, int pass) {
+    return std::abs(weight - 1) <= std::numeric_limits<Real>::epsilon() * Real(2 + pass);
+  }
+
+  static constexpr int kMostPasses = 200;
+};
+
+// x·exp(move) / Σ x·exp(move), in one pass and a second to write.
+template <class T>
+struct Normalisation {
+  using Real = RealOf<T>;
+  static constexpr bool kOnePass = true;
+  static constexpr bool kClips = true;
+
+  struct Row {
+    Real peak;
+    Real inverse_sum;
+    Real log_sum;
+  };
+
+  TOC_INLINE Normalisation(const Options<Real>& /*options*/, Real /*length*/) {}
+
+  static TOC_INLINE bool is_clipped(Real x) { return x == Entropy<T>::kLeast; }
+
+  // A zero stays zero, whatever its gradient.
+  static TOC_INLINE Item<Real> item(Point<Real> from, Real move) {
+    return {from.x, from.x == 0 ? -kLargest<Real> : move + from.remainder};
+  }
+
+  static TOC_INLINE Real key(const Row& /*row*/, Item<Real> item) { return item.move; }
+
+  static TOC_INLINE Sums<Real> terms(const Row& /*row*/, Item<Real> item, Real peak) {
+    return {item.x * scaled_exp(item.move - peak), 0};
+  }
+
+  static TOC_INLINE Sums<Real> rebased(Sums<Real> sums, Real from, Real to) {
+    return {times_exp(sums.weight, from - to), 0};
+  }
+
+  static TOC_INLINE bool advance(Row& row, const Totals<Real>& totals, int /*pass*/) {
+    row.peak = totals.peak;
+    row.inverse_sum = 1 / totals.sums.weight;
+    row.log_sum = logarithm(totals.sums.weight * (1 / exponential<kScale>(Real(0))));
+    return true;
+  }
+
+  // Zero where a product has underflowed, and `settle` has to find the weight.
+  static TOC_INLINE Real result(const Row& row, Item<Real> item) {
+    const Real exponent = item.move - row.peak;
+    const Real term = item.x * scaled_exp(exponent);
+    const Real x = term * row.inverse_sum;
+    return exponent < -kDepth || term < kLeastNormal<Real> || x <= kLeastNormal<Real> ? 0 : x;
+  }
+
+  static TOC_INLINE Point<Real> settle(const Row& row, Item<Real> item, Real result) {
+    const auto point = Entropy<T>::by_logarithms(item.x, item.move - row.peak - row.log_sum);
+    return {result == 0 ? point.x : result, result == 0 ? point.remainder : 0};
+  }
+
+ private:
+  // The peak may belong to the least weight. Scaled up, the terms that matter are normal even then.
+  static constexpr int kScale = (Format<Real>::kBias + 1) / 2;
+  static constexpr Real kDepth = kExpRange<Real> + kScale * std::numbers::ln2_v<Real>;
+
+  static TOC_INLINE Real scaled_exp(Real exponent) {
+    return exponential<kScale>(at_least(exponent, -kDepth));
+  }
+};
+
+// max(x + move − τ, 0). The row's weight is convex and piecewise linear in τ, so Newton's method
+// ends at the root (Michelot, 1986).
+template <class T>
+struct Projection : Search<RealOf<T>> {
+  using Real = RealOf<T>;
+
+  // τ = high + low, so that it can cancel a large move and still resolve a small x.
+  struct Row {
+    Real high;
+    Real low;
+    Real weight;
+  };
+
+  Real length;
+
+  TOC_INLINE Projection(const Options<Real>& /*options*/, Real row_length) : length(row_length) {}
+
+  static TOC_INLINE Real key(const Row& row, Item<Real> item) {
+    return item.move - row.high + item.x - row.low;
+  }
+
+  static TOC_INLINE Sums<Real> terms(const Row& row, Item<Real> item, Real /*peak*/) {
+    const Real height = key(row, item);
+    return {at_least(height, Real(0)), height < 0 ? Real(0) : Real(1)};
+  }
+
+  TOC_INLINE bool advance(Row& row, const Totals<Real>& totals, int pass) const {
+    const Real peak = totals.peak;
+    const auto [weight, count] = totals.sums;
+    row.weight = weight;
+    if (this->is_close(weight, pass) || std::isnan(weight) || pass == this->kMostPasses) return true;
+    if (peak < 0 || peak > 2) {  // At the root, the peak is at most 1.
+      raise(row, peak);
+      raise(row, -1);
+      return false;
+    }
+    Real step = (weight - 1) / count;
+    // In the tail of a long row Newton's steps are short. Fit weight = c·peakᵏ instead.
+    const bool far = weight > 4 || (weight > 0 && weight < Real(0.25));
+    if (far && count < length && pass < kMostLeaps) {
+      step = peak - times_exp(peak, -logarithm(weight) * weight / (count * peak));
+    }
+    raise(row, at_least(step, peak - 1));
+    return false;
+  }
+
+  static TOC_INLINE Real result(const Row& row, Item<Real> item) {
+    return at_least(key(row, item), Real(0)) / row.weight;
+  }
+
+ private:
+  static constexpr int kMostLeaps = 8;  // Unlike Newton's steps, they are not sure to converge.
+
+  // Knuth's sum with its rounding error.
+  static TOC_INLINE void raise(Row& row, Real step) {
+    const Real low = row.low + step;
+    const Real high = row.high + low;
+    const Real taken = high - row.high;
+    row.low = (row.high - (high - taken)) + (low - taken);
+    row.high = high;
+  }
+};
+
+// a / (b − move + λ), where (a, b) is (1, 1/x) for the log barrier and (x, 1) for the reverse KL
+// divergence. Right of the last pole there is one root, so no step needs shortening.
+template <class T>
+struct BarrierMultiplier : Search<RealOf<T>> {
+  using Real = RealOf<T>;
+
+  // λ = distance − (high + low). The root may lie within rounding of the pole, so two passes move
+  // high and then low onto the pole, and the search runs on the distance from it.
+  struct Row {
+    Real high = 0;
+    Real low = 1;
+    Real distance = 1;
+    Real inverse_weight = 1;
+  };
+
+  Real length;
+  bool is_log;
+
+  TOC_INLINE BarrierMultiplier(const Options<Real>& o, Real row_length)
+      : length(row_length), is_log(o.map == Map::kLogBarrier) {}
+
+  static TOC_INLINE Item<Real> item(Point<Real> from, Real move) {
+    return {at_least(from.x, kLeastNormal<Real>), move};
+  }
+
+  // The distance at which this item has its pole.
+  [[nodiscard]] TOC_INLINE Real key(const Row& row, Item<Real> item) const {
+    return item.move + row.high - reciprocal(is_log ? item.x : 1) + row.low;
+  }
+
+  // The slope is multiplied by the distance, which keeps it finite.
+  [[nodiscard]] TOC_INLINE Sums<Real> terms(const Row& row, Item<Real> item, Real /*peak*/) const {
+    const Real inverse = reciprocal(at_least(row.distance - key(row, item), kLeastNormal<Real>));
+    const Real x = (is_log ? 1 : item.x) * inverse;
+    return {x, x * (row.distance * inverse)};
+  }
+
+  TOC_INLINE bool advance(Row& row, const Totals<Real>& totals, int pass) const {
+    const Real weight = totals.sums.weight;
+    const Real slope = at_least(totals.sums.slope, kLeastNormal<Real>);
+    row.inverse_weight = 1 / weight;
+    // Before the pole is located, a distance close to it is mostly rounding.
+    const bool locating = pass < 2;
+    const Real from_pole = row.distance - totals.peak;
+    const bool measured = !locating || from_pole > row.distance / 16;
+    if ((measured && this->is_close(weight, pass)) || std::isnan(weight)) return true;
+    if (pass == this->kMostPasses) return true;
+
+    // 1 / weight is concave and nearly linear, so Newton's method on it climbs to the root.
+    Real distance = from_pole + row.distance / slope * weight * (weight - 1);
+    if (!(distance > from_pole / 1024)) {
+      // From the right it may cross the pole. Newton's method in 1 / distance does not.
+      distance = from_pole * (slope / (slope + (1 - weight) * (row.distance / from_pole)));
+    }
+    if (locating) {
+      distance = measured && distance > 0 ? at_most(distance, length) : 1;
+      const Real pole = row.low - totals.peak;
+      row.high = pass == 0 ? pole : row.high;
+      row.low = pass == 0 ? 0 : pole;
+    }
+    row.distance = at_least(distance, is_log ? 1 : kLeastNormal<Real>);
+    return false;
+  }
+
+  [[nodiscard]] TOC_INLINE Real result(const Row& row, Item<Real> item) const {
+    return at_least(terms(row, item, 0).weight * row.inverse_weight, Barrier<T>::kLeast);
+  }
+};
+
+// The rule that `for_each_row` takes: a solver, and the way to and from the stored weights.
+template <template <class> class SolverOf, class T>
+struct SimplexStep : SolverOf<T> {
+  using Stored = T;
+  using Real = RealOf<T>;
+  using Options = mirror::Options<Real>;
+  using Item = mirror::Item<Real>;
+  using Point = mirror::Point<Real>;
+  using Sums = mirror::Sums<Real>;
+  using Totals = mirror::Totals<Real>;
+
+  Descent<Real> descent;
+  Real kept;
+  Real uniform;
+
+  TOC_INLINE SimplexStep(const Options& o, int64_t length)
+      : SolverOf<T>(o, static_cast<Real>(length)),
+        descent(o),
+        kept(1 - o.floor),
+        uniform(o.floor * reciprocal(static_cast<Real>(length))) {}
+
+  // The compensation is ignored unless T has 16 bits.
+  [[nodiscard]] TOC_INLINE Real weight(T param, const Real& compensation) const {
+    if constexpr (kIs16Bit<T>) {
+      return descent.weight(param, compensation);
+    } else {
+      return descent.weight(param);
+    }
+  }
+
+  TOC_INLINE void store(Real result, T& param, Real& compensation) const {
+    const Real x = kept * result + uniform;
+    if constexpr (kIs16Bit<T>) {
+      store_weight(x, param, compensation);
+    } else {
+      store_weight(x, param);
+    }
+  }
+
+  [[nodiscard]] TOC_INLINE Totals merged(const Totals& a, const Totals& b) const {
+    const bool rises = b.peak > a.peak;
+    const Totals high = rises ? b : a;
+    const Totals low = rises ? a : b;
+    const Sums sums = this->rebased(low.sums, low.peak, high.peak);
+    return {high.peak, {high.sums.weight + sums.weight, high.sums.slope + sums.slope}};
+  }
+};
+
+template <class T>
+using NormalisedStep = SimplexStep<Normalisation, T>;
+template <class T>
+using ProjectedStep = SimplexStep<Projection, T>;
+template <class T>
+using BarrierSimplexStep = SimplexStep<BarrierMultiplier, T>;
+
+}  // namespace toc::mirror

@@ -1,0 +1,92 @@
+// Mirror descent (Nemirovski and Yudin, 1983) as an elementwise rule, for any map of maps.h.
+#pragma once
+
+#include "rules/mirror/maps.h"
+#include "rules/optional_operands.h"
+
+namespace toc::mirror {
+
+// For a map that needs nothing but x.
+template <template <class> class MapOf, class T>
+struct Step {
+  using Real = RealOf<T>;
+  using Operands = WithCompensation<T, Update<T>, Read<T>, Optional<Real>>;
+  using Options = mirror::Options<Real>;
+  using PerTensor = Nothing;
+
+  Descent<Real> descent;
+  MapOf<T> map;
+
+  TOC_INLINE Step(const Options& options, const PerTensor& /*per_tensor*/)
+      : descent(options), map(options) {}
+
+  template <class... Compensation>
+  TOC_INLINE void operator()(T& param, T grad, Real& buffer, Compensation&... compensation) const {
+    const Real x = descent.weight(param, compensation...);
+    buffer = descent.direction(x, widen(grad), buffer);
+    store_weight(map(x, descent.move(buffer)), param, compensation...);
+  }
+};
+
+// For a map that clips, and keeps a remainder.
+template <template <class> class MapOf, class T>
+struct ClippedStep {
+  using Real = RealOf<T>;
+  using Operands = WithCompensation<T, Update<T>, Read<T>, Optional<Real>, Seldom<Real>>;
+  using Options = mirror::Options<Real>;
+  using PerTensor = Nothing;
+  static constexpr size_t kSeldom = 3;
+  static constexpr bool kHasShortcut = requires { &MapOf<T>::shortcut; };
+
+  Descent<Real> descent;
+  MapOf<T> map;
+
+  TOC_INLINE ClippedStep(const Options& options, const PerTensor& /*per_tensor*/)
+      : descent(options), map(options) {}
+
+  template <class... Compensation>
+  TOC_INLINE void operator()(T& param, T grad, Real& buffer, Real& remainder,
+                             Compensation&... compensation) const {
+    const Real x = descent.weight(param, compensation...);
+    const Real saved = remainder;
+    buffer = descent.direction(x, widen(grad), buffer);
+    const Point<Real> to = map({x, map.is_clipped(x) ? saved : 0}, descent.move(buffer));
+    remainder = to.remainder;
+    store_weight(to.x, param, compensation...);
+  }
+
+  template <class... Compensation>
+  [[nodiscard]] TOC_INLINE bool needs_seldom(T param, T /*grad*/, Real /*buffer*/,
+                                             const Real& /*remainder*/,
+                                             Compensation... compensation) const {
+    return map.is_clipped(descent.weight(param, compensation...));
+  }
+
+  template <class... Compensation>
+  [[nodiscard]] TOC_INLINE bool is_ordinary(T param, T grad, Real buffer, const Real& /*remainder*/,
+                                            Compensation... compensation) const {
+    const Real x = descent.weight(param, compensation...);
+    return map.is_ordinary(x, descent.move(descent.direction(x, widen(grad), buffer)));
+  }
+
+  template <class... Compensation>
+  TOC_INLINE void shortcut(T& param, T grad, Real& buffer, const Real& /*remainder*/,
+                           Compensation&... compensation) const {
+    const Real x = descent.weight(param, compensation...);
+    buffer = descent.direction(x, widen(grad), buffer);
+    store_weight(map.shortcut(x, descent.move(buffer)), param, compensation...);
+  }
+};
+
+template <class T>
+using EuclideanStep = Step<Euclidean, T>;
+template <class T>
+using BarrierStep = Step<Barrier, T>;
+template <class T>
+using EntropyStep = ClippedStep<Entropy, T>;
+template <class T>
+using PNormStep = ClippedStep<PNorm, T>;
+template <class T>
+using ElasticNetStep = ClippedStep<ElasticNet, T>;
+
+}  // namespace toc::mirror
