@@ -22,7 +22,7 @@ class Case(NamedTuple):
     ours: type
     reference: Callable
     step: Callable
-    moments: tuple[str, str]
+    moments: tuple[str, ...]
     variants: list[dict]
 
 

@@ -30,22 +30,31 @@ class ElementwiseOptimizer(FusedOptimizer):
     """A subclass names its state, and gives `_update` a function for one batch."""
 
     _state_names: ClassVar[StateNames]
+    _store_type: ClassVar[type[Store]] = Store
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
-        self._store = Store(self._name, self._state_names)
+        self._store = self._store_type(self._name, self._state_names)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._store = Store(self._name, self._state_names)
+        self._store = self._store_type(self._name, self._state_names)
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
-        store = Store(self._name, self._state_names)
-        store.refresh(state, self.param_groups, start=False)
+        store = self._store_type(self._name, self._state_names)
+        loaded = [
+            saved | {"params": own["params"]}
+            for saved, own in zip(groups, self.param_groups, strict=True)
+        ]
+        store.refresh(state, loaded, start=False)
         return lambda: setattr(self, "_store", store)
 
     def _update(self, apply: Callable[[Batch], None], hessians: PerParam | None = None) -> None:
         """Applies the update to every parameter that has a gradient, or raises and does nothing."""
+        self._apply_to(self._prepare(hessians), apply, hessians)
+
+    def _prepare(self, hessians: PerParam | None) -> list[Batch]:
+        """The step's batches. All are checked but the first, which its op checks."""
         if torch.compiler.is_compiling():
             views: list[Tensor] = []
             self._init_group(views)
@@ -56,6 +65,11 @@ class ElementwiseOptimizer(FusedOptimizer):
         batches = self._batches()
         for batch in batches[1:]:
             self._check_batch(batch, hessians)
+        return batches
+
+    def _apply_to(
+        self, batches: list[Batch], apply: Callable[[Batch], None], hessians: PerParam | None
+    ) -> None:
         for batch in batches:
             try:
                 apply(batch)

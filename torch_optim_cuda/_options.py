@@ -40,6 +40,10 @@ def at_least(least: float) -> Option:
     return _number(f"a number of at least {least}", lambda x: x >= least)
 
 
+def above(bound: float) -> Option:
+    return _number(f"a finite number above {bound}", lambda x: bound < x < math.inf)
+
+
 def either(option: Option, *values: str | None) -> Option:
     return Option(
         " or ".join([*map(repr, values), option.expected]),
@@ -63,7 +67,7 @@ def pair(option: Option) -> Option:
 FLAG = one_of(True, False)
 FINITE = _number("a finite number", math.isfinite)
 NON_NEGATIVE = _number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
-POSITIVE = _number("a finite number above 0", lambda x: 0 < x < math.inf)
+POSITIVE = above(0)
 LIMIT = either(_number("a number above 0", lambda x: x > 0), None)
 FRACTION = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 DECAY = _number("a number of at least 0 and below 1", lambda x: 0 <= x < 1)

@@ -18,6 +18,10 @@ class StateNames(NamedTuple):
     """One float32 number for each parameter."""
     moments: tuple[str, ...]
     """Tensors of the parameter's shape."""
+    optional: tuple[str, ...] = ()
+    """Moments that a group may start or stop needing. Each starts from zero."""
+    alone: bool = False
+    """Whether each parameter has a pack to itself."""
 
 
 def _signature(param: Tensor) -> tuple[Any, ...]:
@@ -34,6 +38,7 @@ class Pack:
     def __init__(
         self, names: StateNames, params: list[Tensor], initial: Sequence[Mapping[str, Any]]
     ) -> None:
+        self.names = names
         self.params = params
         self._signatures = [_signature(param) for param in params]
         dtype, device = STATE_DTYPE[params[0].dtype], params[0].device

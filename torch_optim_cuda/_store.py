@@ -28,7 +28,7 @@ def check_entry(
     """Checks state that comes from a checkpoint or that the user has edited."""
     for name in (*names.counters, *names.moments, COMPENSATION):
         if name not in entry:
-            if name == COMPENSATION:
+            if name in (COMPENSATION, *names.optional):
                 continue
             raise ValueError(
                 f"{owner}: the state of parameter {position} has no {name!r}, only "
@@ -62,7 +62,10 @@ class Store:
         self._objects: list[object] = []
         self._numbers: list[int] | None = None
 
-    def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[int]]:
+    def _names_for(self, group: Group) -> StateNames:
+        return self.names
+
+    def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[Any]]:
         """What any edit by the user would change. This runs every step, so it avoids Python loops.
 
         `get_referents` lists the values of all state dicts in one call. Assigning to a state
@@ -91,6 +94,7 @@ class Store:
         """
         params = all_params(groups)
         group_at = [index for index, group in enumerate(groups) for _ in group["params"]]
+        names = [self._names_for(group) for group in groups]
         unplaced = {id(params[position]): position for position in first_positions(params)}
 
         # Intact packs stay where they are: a captured graph may hold their addresses.
@@ -98,7 +102,8 @@ class Store:
         for pack, _, _ in self.placed:
             positions = [unplaced[id(param)] for param in pack.params if id(param) in unplaced]
             in_groups = {group_at[position] for position in positions}
-            if len(positions) == len(pack.params) and len(in_groups) == 1 and pack.is_intact(state):
+            fits = [names[group] for group in in_groups] == [pack.names]
+            if len(positions) == len(pack.params) and fits and pack.is_intact(state):
                 placed.append(Placed(pack, in_groups.pop(), positions))
                 for param in pack.params:
                     del unplaced[id(param)]
@@ -106,22 +111,24 @@ class Store:
         stateless = []
         waiting = defaultdict(list)
         for position in unplaced.values():
-            param = params[position]
+            param, group = params[position], group_at[position]
             if state.get(param):
-                check_entry(self.owner, self.names, state[param], param, position)
+                check_entry(self.owner, names[group], state[param], param, position)
             elif param.grad is None or not start:
                 stateless.append(param)
                 continue
-            waiting[group_at[position], param.device, param.dtype].append(position)
+            apart = position if names[group].alone else None
+            waiting[group, param.device, param.dtype, apart].append(position)
         fresh = [
-            Placed(self._pack([params[i] for i in positions], state), group, positions)
-            for (group, _, _), positions in waiting.items()
+            Placed(self._pack(names[group], [params[i] for i in positions], state), group, positions)
+            for (group, *_), positions in waiting.items()
         ]
 
         # Nothing has changed up to here, so an error above loses nothing.
         for pack, _, _ in fresh:
             for param, entry in zip(pack.params, pack.entries, strict=True):
-                state[param].pop(COMPENSATION, None)
+                for name in (COMPENSATION, *pack.names.optional):
+                    state[param].pop(name, None)
                 state[param].update(entry)
         # The op checks the first call's arguments before it writes. Python must check the others'.
         self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
@@ -130,7 +137,7 @@ class Store:
         self._storages = [s._cdata for pack, _, _ in self.placed for s in pack.storages]
         self._objects, self._numbers = self._observe(state, groups)
 
-    def _pack(self, params: list[Tensor], state: State) -> Pack:
+    def _pack(self, names: StateNames, params: list[Tensor], state: State) -> Pack:
         if is_capturing():
             raise RuntimeError(
                 f"{self.owner}: state cannot be created while a CUDA graph is captured, because "
@@ -138,4 +145,4 @@ class Store:
             )
         # State made under inference mode could not be loaded into or edited outside it.
         with torch.inference_mode(False):
-            return Pack(self.names, params, [state.get(param, {}) for param in params])
+            return Pack(names, params, [state.get(param, {}) for param in params])

@@ -1,0 +1,187 @@
+"""The optimizer class."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .. import functional
+from .._elementwise import Batch, ElementwiseOptimizer
+from .._optimizer import Closure, Group, PerParam, State, all_params, evaluate
+from .._options import FLAG, FRACTION, NON_NEGATIVE, Option, above
+from .._pack import COMPENSATION
+from . import custom, maps
+from .domain import check_starts
+from .store import STATE_NAMES, MirrorStore, starts_of
+
+# Stands for a pair of functions in a checkpoint, which must hold no code.
+_CUSTOM = "custom"
+
+
+class MirrorDescent(ElementwiseOptimizer):
+    """Gradient descent in the dual space of a mirror map (Nemirovski and Yudin, 1983).
+
+        b ← momentum·b + g + weight_decay·x
+        x ← ∇φ*(∇φ(x) − lr·b)
+
+    Args:
+        mirror_map: One of these, or a pair of functions (∇φ, ∇φ*).
+            "negative_entropy"  x·exp(−lr·b), for x ≥ 0
+            "euclidean"         x − lr·b
+            "log_barrier"       x / (1 + lr·b·x), for x > 0
+            "reverse_kl"        x / (1 + lr·b), for x > 0
+            "signed_entropy"    x·exp(−lr·b·sign x)
+            "p_norm"            φ = |x|ᵖ / p
+            "elastic_net"       φ = x² / 2 + l1·|x|, which gives exact zeros
+        simplex_dim: The weights are at least 0 and sum to 1 along this dimension. For the first
+            four maps.
+        floor: After the step, each row of n weights becomes (1 − floor)·x + floor / n.
+
+    >>> weights = torch.nn.Parameter(torch.full((2,), 0.5))
+    >>> optimizer = MirrorDescent([weights], lr=1.0, simplex_dim=0)
+    >>> (weights @ torch.tensor([1.0, 3.0]).log()).backward()
+    >>> optimizer.step()
+    >>> [round(weight, 5) for weight in weights.tolist()]
+    [0.75, 0.25]
+    """
+
+    _options: ClassVar[dict[str, Option]] = {
+        "lr": NON_NEGATIVE,
+        "mirror_map": maps.MIRROR_MAP,
+        "simplex_dim": maps.DIMENSION,
+        "momentum": FRACTION,
+        "weight_decay": NON_NEGATIVE,
+        "floor": FRACTION,
+        "maximize": FLAG,
+        "p": above(1),
+        "l1": NON_NEGATIVE,
+    }
+    _state_names = STATE_NAMES
+    _store_type = MirrorStore
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        mirror_map: str | maps.FunctionPair = "negative_entropy",
+        *,
+        simplex_dim: int | None = None,
+        momentum: float = 0,
+        weight_decay: float = 0,
+        floor: float = 0.0,
+        maximize: bool = False,
+        p: float = 2.0,
+        l1: float = 0.0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "mirror_map": mirror_map,
+            "simplex_dim": simplex_dim,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "floor": floor,
+            "maximize": maximize,
+            "p": p,
+            "l1": l1,
+        }
+        super().__init__(params, defaults)
+        self._check_new_groups(self.param_groups)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if not hasattr(self, "_constructing"):
+            try:
+                self._check_new_groups([param_group])
+            except Exception:
+                self.param_groups.pop()
+                raise
+
+    def _check_new_groups(self, groups: list[Group]) -> None:
+        """They are the last of `param_groups`."""
+        maps.check_own_options_are_used(self._name, self.param_groups)
+        starts = starts_of(self.param_groups, self.state)
+        check_starts(self._name, starts[len(starts) - len(all_params(groups)) :])
+
+    def _check_groups(self, groups: Sequence[Group], *, wait: bool = True) -> None:
+        super()._check_groups(groups, wait=wait)
+        for group in groups:
+            maps.check_combination(self._name, group)
+
+    def _check_batch(self, batch: Batch, hessians: PerParam | None) -> None:
+        super()._check_batch(batch, hessians)
+        maps.check_combination(self._name, batch.group)
+
+    def step(self, closure: Closure | None = None) -> Any:
+        """Updates every parameter that has a gradient, and returns the closure's loss."""
+        loss = evaluate(closure)
+        batches = self._prepare(None)
+        fused = [batch for batch in batches if not maps.is_custom(batch.group)]
+        if len(fused) == len(batches):
+            self._apply_to(fused, _apply, None)
+        else:
+            self._step_with_custom_maps(batches, fused)
+        return loss
+
+    @torch.no_grad()
+    def _step_with_custom_maps(self, batches: list[Batch], fused: list[Batch]) -> None:
+        self._check_batch(batches[0], None)
+        writes = []
+        for batch in batches:
+            for param in batch.params if maps.is_custom(batch.group) else ():
+                writes += custom.propose(self._name, batch.group, param, self.state[param])
+        self._apply_to(fused, _apply, None)
+        for target, value in writes:
+            target.copy_(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            if maps.is_custom(group):
+                group["mirror_map"] = _CUSTOM
+        return saved
+
+    def _saved_groups(self, saved: Sequence[Group]) -> list[Group]:
+        restored = [dict(group) for group in saved]
+        for index, (group, own) in enumerate(zip(restored, self.param_groups, strict=False)):
+            if group.get("mirror_map") == _CUSTOM:
+                if not maps.is_custom(own):
+                    raise ValueError(
+                        f"{self._name}: group {index} of the checkpoint had a pair of functions as "
+                        "its mirror_map. A checkpoint holds no code, so construct the optimizer "
+                        "with that pair."
+                    )
+                group["mirror_map"] = own["mirror_map"]
+        return super()._saved_groups(restored)
+
+    def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
+        # All state here is optional, so a foreign checkpoint shows only by what else it holds.
+        for position, param in enumerate(all_params(self.param_groups)):
+            if foreign := state.get(param, {}).keys() - {COMPENSATION, *STATE_NAMES.optional}:
+                raise ValueError(
+                    f"{self._name}: the state of parameter {position} has {sorted(foreign)}. Is "
+                    "it from another optimizer?"
+                )
+        return super()._adopt(state, groups)
+
+
+def _apply(batch: Batch) -> None:
+    group, state = batch.group, batch.state
+    functional.mirror_descent(
+        batch.params,
+        batch.grads,
+        state.get(custom.MOMENTUM, ()),
+        state.get(maps.MAPS[group["mirror_map"]].remainder or "", ()),
+        lr=group["lr"],
+        mirror_map=group["mirror_map"],
+        simplex_dim=group["simplex_dim"],
+        momentum=group["momentum"],
+        weight_decay=group["weight_decay"],
+        floor=group["floor"],
+        p=group["p"],
+        l1=group["l1"],
+        maximize=group["maximize"],
+        compensations=state[COMPENSATION],
+        packed=batch.packed,
+    )
