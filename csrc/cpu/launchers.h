@@ -27,16 +27,16 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
   cpu::for_each_range(
       context, batch, [](const Task<Rule>&) { return cpu::kChunk; },
       [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {
-        const Rule prepared(options, task.per_tensor);
-        cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
-          const Rule rule = prepared;  // No store can alias a local, so it stays in registers.
-          if constexpr (HasSeldomOperand<Rule>) {
-            cpu::apply_with_seldom(rule, count, arrays...);
-          } else {
+        if constexpr (HasSeldomOperand<Rule>) {
+          cpu::apply_with_seldom(options, task, dims, begin, end);
+        } else {
+          const Rule prepared(options, task.per_tensor);
+          cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
+            const Rule rule = prepared;  // No store can alias a local, so it stays in registers.
 #pragma omp simd
             for (int i = 0; i < count; ++i) rule(arrays[i]...);
-          }
-        });
+          });
+        }
       });
 }
 

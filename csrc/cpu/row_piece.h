@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "launch/rows.h"
 
@@ -16,29 +15,14 @@ inline constexpr int kTileItems = 1 << 14;
 // Short rows are taken in tiles of about this size, which fit the L1 cache.
 inline constexpr int kShortTileItems = 1 << 11;
 
-// A thread's memory for its tile. It is too large for the stack.
-struct alignas(64) TileMemory {
-  std::byte bytes[5 * sizeof(double) * kTileItems];
-};
-
-inline void* tile_memory() {
-  thread_local const auto kMemory = std::make_unique<TileMemory>();
-  return kMemory.get();
-}
-
-template <class Memory>
-Memory& scratch() {
-  static_assert(sizeof(Memory) <= sizeof(TileMemory));
-  return *static_cast<Memory*>(tile_memory());
-}
-
 // Some positions of some consecutive rows.
 struct Piece {
   const Task<Rows>* task;
   const Dim<Rows::kCount>* dims;
-  // The tile is one row in order. Otherwise it is a matrix, with a column for each row.
+  // The tile holds one row after another, and vectors run along them. Otherwise it has a column for
+  // each row, and vectors run across.
   bool along;
-  int width;  // Of the tile: a multiple of kRowLanes.
+  int width;  // `rows`, rounded up to a multiple of kRowLanes.
   int rows;
   int length;
   int64_t first_row = 0;
@@ -49,13 +33,12 @@ struct Piece {
     const int64_t length = task.per_tensor.size;
     const int64_t interleaved = interleaved_rows(task, dims);
     // Along a row, each pass ends in a sum over the lanes. Across rows, lanes may be left empty.
-    const bool along = task.numel < 4 || (interleaved < 4 && length >= 3 * kRowLanes);
-    if (along) return {&task, dims, true, kRowLanes, 1, clipped(length, kTileItems)};
+    const bool along = task.numel < 4 || (interleaved < 4 && length >= 2 * kRowLanes);
     // Interleaved rows are read in runs of several cache lines.
     const int64_t wanted = std::max(kShortTileItems / length, std::min<int64_t>(interleaved, 128));
-    const int rows = clipped(std::min(round_up(wanted), task.numel), kMostWidth);
+    const int rows = clipped(std::min(along ? wanted : round_up(wanted), task.numel), kMostWidth);
     const int width = static_cast<int>(round_up(rows));
-    return {&task, dims, false, width, rows, clipped(length, kTileItems / width)};
+    return {&task, dims, along, width, rows, clipped(length, kTileItems / (along ? rows : width))};
   }
 
   [[nodiscard]] int64_t strips() const { return ceil_div(task->numel, rows); }
@@ -71,13 +54,13 @@ struct Piece {
     return piece;
   }
 
-  [[nodiscard]] int depth() const { return along ? (length + kRowLanes - 1) / kRowLanes : length; }
-  [[nodiscard]] int size() const { return along ? length : length * width; }
+  [[nodiscard]] int size() const { return length * (along ? rows : width); }
 
   // The operand's own memory if it is laid out as the tile, and else `buffer`.
   template <class Value>
   Value* place(Rows::Role role, Value* buffer) const {
-    if (!along || task->per_tensor.strides[role] != 1) return buffer;
+    const bool adjoin = rows == 1 || (task->rank == 1 && dims->strides[role] == length);
+    if (!along || !adjoin || task->per_tensor.strides[role] != 1) return buffer;
     auto* data = start<Value>(role, first_row);
     return is_aligned(data, sizeof(Value)) ? data : buffer;
   }
@@ -124,7 +107,12 @@ struct Piece {
   template <bool kToTile, class Value>
   [[gnu::noinline]] void copy(Rows::Role role, Value* tile) const {
     const int64_t step = task->per_tensor.strides[role];
-    if (along) return copy_run<kToTile>(tile, start<Value>(role, first_row), step, length);
+    if (along) {
+      for (int row = 0; row < rows; ++row, tile += length) {
+        copy_run<kToTile>(tile, start<Value>(role, first_row + row), step, length);
+      }
+      return;
+    }
     const int64_t run = task->rank == 0 ? task->numel : dims->size;
     const int64_t row_step = task->rank == 0 ? 1 : dims->strides[role];
     for (int done = 0; done < rows;) {

@@ -4,47 +4,37 @@
 #include <algorithm>
 #include <span>
 
-#include "cpu/row_tile.h"
+#include "cpu/row_passes.h"
 #include "cpu/threads.h"
 
 namespace toc::cpu {
 
-// The searches of the rows in one strip.
-template <class Rule>
-class Searches {
- public:
-  void start(const Piece& piece) {
-    count_ = piece.rows;
-    std::fill_n(rows, piece.along ? 1 : piece.width, typename Rule::Row{});
-    std::fill_n(solved_, Rule::kOnePass ? 0 : count_, false);
-  }
-
-  // True when every row is solved.
-  bool advance(const Rule& rule, const Rule::Totals* totals, int pass) {
-    bool all = true;
-    for (int i = 0; i < count_; ++i) {
-      if constexpr (Rule::kOnePass) {
-        rule.advance(rows[i], totals[i], pass);
-      } else {
-        solved_[i] = solved_[i] || rule.advance(rows[i], totals[i], pass);
-        all = all && solved_[i];
-      }
-    }
-    return all;
-  }
-
-  Rule::Row rows[kMostWidth];
-
- private:
-  int count_ = 0;
-  bool solved_[kMostWidth] = {};
-};
-
-template <class Rule>
+template <class Solver>
 class RowLauncher {
  public:
-  RowLauncher(const Context& context, const Rule::Options& options)
-      : context_(context), options_(options) {}
+  using Real = Solver::Real;
+  using Options = Solver::Options;
+  using Load = void (*)(const Options&, const Piece&, bool first, Tile<Real>&);
+  using Store = void (*)(const Options&, const Piece&, Tile<Real>&);
+
+  RowLauncher(const Context& context, const Options& options, Load load, Store store)
+      : context_(context), options_(options), load_(load), store_(store) {}
+
+  void run(const Batch<Rows>& batch) const {
+    Vector<Piece> short_rows;
+    for (const Task<Rows>& task : batch.tasks) {
+      const Piece plan = Piece::plan(task, batch.dims.data() + task.first_dim);
+      if (plan.parts() > 1) {
+        solve_long(plan);
+      } else {
+        short_rows.push_back(plan);
+      }
+    }
+    solve_short(short_rows);
+  }
+
+ private:
+  enum class Visit : uint8_t { kSolve, kFirstPass, kLaterPass, kStore };
 
   // Rows that fit a tile are read once, by one thread.
   void solve_short(std::span<const Piece> plans) const {
@@ -69,8 +59,8 @@ class RowLauncher {
     }
     shares.push_back(jobs.size());
     for_each_share(context_, std::ssize(shares) - 1, [&](int64_t share) {
-      Searches<Rule> searches;
-      Totals totals[kMostWidth];
+      Searches<Solver> searches;
+      RowTotals<Real> totals;
       for (size_t i = shares[share]; i < shares[share + 1]; ++i) {
         for (int64_t strip = jobs[i].first_strip; strip < jobs[i].end_strip; ++strip) {
           visit(jobs[i].plan->at(strip, 0), Visit::kSolve, searches, totals);
@@ -89,66 +79,81 @@ class RowLauncher {
     }
   }
 
- private:
-  using Totals = Rule::Totals;
-
-  enum class Visit : uint8_t { kSolve, kFirstPass, kLaterPass, kStore };
+  [[nodiscard]] Solver solver_for(const Piece& piece) const {
+    return Solver(options_, static_cast<Real>(piece.task->per_tensor.size));
+  }
 
   // One function does all that a thread does to a piece, so that the loops are compiled only once.
-  [[gnu::noinline]] void visit(const Piece& piece, Visit kind, Searches<Rule>& searches,
-                               Totals* totals) const {
+  [[gnu::noinline]] void visit(const Piece& piece, Visit kind, Searches<Solver>& searches,
+                               RowTotals<Real>& totals) const {
+    const bool only_measures = kind == Visit::kFirstPass || kind == Visit::kLaterPass;
+    Tile<Real>& tile = Tile<Real>::of_this_thread();
+    load_(options_, piece, kind == Visit::kSolve || kind == Visit::kFirstPass, tile);
     vectorised([&] {
-      const Rule rule(options_, piece.task->per_tensor.size);
-      RowTile<Rule> tile(rule, piece);
+      const Solver solver = solver_for(piece);
+      Passes<Solver> passes(solver, piece, tile);
       if (kind == Visit::kSolve) searches.start(piece);
-      tile.load(kind == Visit::kSolve || kind == Visit::kFirstPass);
       for (int pass = 0; kind != Visit::kStore; ++pass) {
-        tile.measure(searches.rows, totals);
-        if (kind != Visit::kSolve) return;
-        if (searches.advance(rule, totals, pass)) break;
+        passes.measure(searches, totals);
+        if (only_measures) return;
+        if (searches.advance(solver, totals, pass)) break;
       }
-      tile.store(searches.rows);
+      passes.finish(searches);
     });
+    if (!only_measures) store_(options_, piece, tile);
   }
 
   void solve_strips(const Piece& plan, int64_t first, int64_t strips) const {
-    const Rule rule(options_, plan.task->per_tensor.size);
+    const Solver solver = solver_for(plan);
     const int64_t parts = plan.parts();
-    Vector<Searches<Rule>> searches(strips);
+    Vector<Searches<Solver>> searches(strips);
     for (int64_t i = 0; i < strips; ++i) searches[i].start(plan.at(first + i, 0));
-    Vector<Totals> totals(strips * parts * plan.width);
+    Vector<typename Solver::Totals> of_part(strips * plan.rows * parts);
+    const auto of_row = [&](int64_t strip, int row) {
+      return std::span(of_part).subspan((strip * plan.rows + row) * parts, parts);
+    };
     const auto visit_all = [&](Visit kind) {
       for_each_share(context_, strips * parts, [&](int64_t i) {
-        visit(plan.at(first + i / parts, i % parts), kind, searches[i / parts],
-              &totals[i * plan.width]);
+        const Piece piece = plan.at(first + i / parts, i % parts);
+        RowTotals<Real> totals{};
+        visit(piece, kind, searches[i / parts], totals);
+        for (int row = 0; row < piece.rows; ++row) {
+          of_row(i / parts, row)[i % parts] = {totals.peaks[row],
+                                               {totals.weights[row], totals.slopes[row]}};
+        }
       });
     };
     for (int pass = 0, unsolved = 1; unsolved > 0; ++pass) {
       visit_all(pass == 0 ? Visit::kFirstPass : Visit::kLaterPass);
       unsolved = 0;
-      for (int64_t i = 0; i < strips; ++i) {
-        Totals* of_strip = &totals[i * parts * plan.width];
-        merge_parts(rule, plan, of_strip);
-        unsolved += searches[i].advance(rule, of_strip, pass) ? 0 : 1;
+      for (int64_t strip = 0; strip < strips; ++strip) {
+        RowTotals<Real> totals;
+        for (int row = 0; row < plan.rows; ++row) {
+          const auto [peak, sums] = merge_all(solver, of_row(strip, row));
+          totals.peaks[row] = peak;
+          totals.weights[row] = sums.weight;
+          totals.slopes[row] = sums.slope;
+        }
+        unsolved += searches[strip].advance(solver, totals, pass) ? 0 : 1;
       }
     }
     visit_all(Visit::kStore);
   }
 
-  // Into the first part, by pairs, which keeps the rounding small.
-  static void merge_parts(const Rule& rule, const Piece& plan, Totals* totals) {
-    const int64_t end = plan.parts() * plan.width;
-    for (int64_t gap = plan.width; gap < end; gap *= 2) {
-      for (int64_t part = 0; part + gap < end; part += 2 * gap) {
-        for (int64_t i = part; i < part + plan.rows; ++i) {
-          totals[i] = rule.merged(totals[i], totals[i + gap]);
-        }
+  // By pairs, which keeps the rounding small.
+  static Solver::Totals merge_all(const Solver& solver, std::span<typename Solver::Totals> parts) {
+    for (size_t gap = 1; gap < parts.size(); gap *= 2) {
+      for (size_t i = 0; i + gap < parts.size(); i += 2 * gap) {
+        parts[i] = merged(solver, parts[i], parts[i + gap]);
       }
     }
+    return parts[0];
   }
 
   const Context& context_;
-  const Rule::Options& options_;
+  const Options& options_;
+  Load load_;
+  Store store_;
 };
 
 }  // namespace toc::cpu
@@ -158,17 +163,10 @@ namespace toc {
 template <class Rule>
 void for_each_row(const Context& context, const typename Rule::Options& options,
                   const Batch<Rows>& batch, const Allocate& /*allocate*/) {
-  const cpu::RowLauncher<Rule> launcher(context, options);
-  Vector<cpu::Piece> short_rows;
-  for (const Task<Rows>& task : batch.tasks) {
-    const auto plan = cpu::Piece::plan(task, batch.dims.data() + task.first_dim);
-    if (plan.parts() > 1) {
-      launcher.solve_long(plan);
-    } else {
-      short_rows.push_back(plan);
-    }
-  }
-  launcher.solve_short(short_rows);
+  using Storage = Rule::Storage;
+  cpu::RowLauncher<typename Rule::Solver>(context, options, cpu::load_tile<Storage>,
+                                          cpu::store_tile<Storage>)
+      .run(batch);
 }
 
 }  // namespace toc

@@ -1,10 +1,11 @@
-// The loop over one chunk, for a rule with an operand that it seldom needs.
+// The elementwise loops for a rule with an operand that it seldom needs.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 #include <tuple>
 
+#include "cpu/isa.h"
 #include "cpu/window.h"
 #include "rules/optional_operands.h"
 
@@ -13,12 +14,13 @@ namespace toc::cpu {
 template <class Predicate>
 TOC_INLINE bool holds_for_any(int count, const Predicate& predicate) {
   int found = 0;
-  for (int i = 0; i < count; ++i) found |= predicate(i) ? 1 : 0;
+#pragma omp simd reduction(| : found)
+  for (int i = 0; i < count; ++i) found |= static_cast<int>(predicate(i));
   return found != 0;
 }
 
 template <class Rule, class... Values>
-TOC_INLINE void apply_with_seldom(const Rule& rule, int count, Values*... arrays) {
+TOC_INLINE void apply_to_chunk(const Rule rule, int count, Values*... arrays) {
   if constexpr (Rule::kHasShortcut) {
     if (!holds_for_any(count, [&](int i) { return !rule.is_ordinary(arrays[i]...); })) {
 #pragma omp simd
@@ -40,6 +42,19 @@ TOC_INLINE void apply_with_seldom(const Rule& rule, int count, Values*... arrays
 #pragma omp simd
   for (int i = 0; i < count; ++i) rule(arrays[i]...);
   if (seldom != memory && is_needed()) std::copy_n(stand_in, count, memory);
+}
+
+// Only the loops are compiled for each instruction set, which halves the time that these rules take
+// to build.
+template <class Rule>
+[[gnu::noinline]] void apply_with_seldom(const typename Rule::Options& options,
+                                         const Task<Rule>& task,
+                                         const typename Batch<Rule>::Walk* dims, int64_t begin,
+                                         int64_t end) {
+  const Rule rule(options, task.per_tensor);
+  for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
+    vectorised([&] { apply_to_chunk(rule, count, arrays...); });
+  });
 }
 
 }  // namespace toc::cpu

@@ -1,20 +1,29 @@
-// One thread's share of a row: the items that it holds in registers, and their way in and out.
+// One thread's share of a row: the items that it holds, and their way in and out.
+//
+// They lie in shared memory, though no other thread reads them. That keeps the loops rolled and the
+// registers few, and lets all of a thread's loads be in flight at once.
 #pragma once
+
+#include <cuda_pipeline_primitives.h>
 
 #include "cuda/row_plan.cuh"
 
 namespace toc::cuda {
 
-template <class Rule, int kSlots>
+extern __shared__ __align__(32) char item_memory[];
+
+template <class Rule>
 class RowItems {
  public:
-  using T = Rule::Stored;
-  using Real = Rule::Real;
+  using Solver = Rule::Solver;
+  using T = Rule::Storage::Stored;
+  using Real = Solver::Real;
+  using Item = Solver::Item;
 
   // `row` may lie past the task's last, and the thread then holds nothing.
-  __device__ RowItems(const Rule& rule, const Task<PlannedRows>& task,
+  __device__ RowItems(const Rule::Options& options, const Solver& solver, const Task<PlannedRows>& task,
                       const Dim<Rows::kCount>* dims, int64_t row, int lane)
-      : rule_(rule), task_(task), plan_(task.per_tensor), lane_(lane), exists_(row < task.numel) {
+      : solver_(solver), storage_(options, task.per_tensor.row.size), task_(task), plan_(task.per_tensor), lane_(lane), exists_(row < task.numel) {
     locate_row(task, dims, row, row_starts_);
   }
 
@@ -22,111 +31,146 @@ class RowItems {
   __device__ __forceinline__ void load(int64_t chunk, bool first) {
     seek(chunk);
     const bool has_buffer = task_.data[Rows::kBuffer] != nullptr;
-    Wide<T> params[kPacks];
-    Wide<T> grads[kPacks] = {};
-    Wide<Real> compensations[kPacks];
-    read(Rows::kParam, 0, params);
-    if (first || !has_buffer) read(Rows::kGrad, 0, grads);
-    if constexpr (kIs16Bit<T>) read(Rows::kCompensation, 0, compensations);
+    const bool needs_grad = first || !has_buffer;
+    stage(Rows::kParam, &staged_params(0));
+    if (needs_grad) stage(Rows::kGrad, &staged_grads(0));
+    if constexpr (kIs16Bit<T>) stage(Rows::kCompensation, &moves(0));
+    __pipeline_commit();
+    if (has_buffer) prefetch(Rows::kBuffer);
+    __pipeline_wait_prior(0);
+
+    bool expects_remainders = false;
     for_each_pack([&](int pack) {
-      Wide<Real> buffers[1] = {};
-      if (has_buffer) read(Rows::kBuffer, pack, buffers);
-      Real* directions = buffers->values;
-      Real weights[kRowPack];
-      for_each_slot([&](int i) {
-        weights[i] = rule_.weight(params[pack].values[i], compensations[pack].values[i]);
-      });
-      if (first || !has_buffer) {
+      const Wide<T> params = staged_params(pack);
+      const Wide<T> grads = staged_grads(pack);
+      const Wide<Real> compensations = moves(pack);
+      Wide<Real> x;
+      for_each_slot([&](int i) { x[i] = storage_.weight(params[i], compensations[i]); });
+
+      Wide<Real> directions = has_buffer ? read(cursor<Real>(Rows::kBuffer, pack)) : Wide<Real>{};
+      if (needs_grad) {
         for_each_slot([&](int i) {
-          directions[i] =
-              rule_.descent.direction(weights[i], widen(grads[pack].values[i]), directions[i]);
+          directions[i] = storage_.descent.direction(x[i], widen(grads[i]), directions[i]);
         });
-        if (has_buffer) write(Rows::kBuffer, pack, *buffers);
+        if (has_buffer) write(cursor<Real>(Rows::kBuffer, pack), directions);
       }
-      Wide<Real> remainders[1] = {};
-      if constexpr (Rule::kClips) {
-        bool clipped = false;
-        for_each_slot([&](int i) { clipped |= rule_.is_clipped(weights[i]); });
-        if (clipped) {
-          read(Rows::kRemainder, pack, remainders);
-          for_each_slot([&](int i) {
-            if (!rule_.is_clipped(weights[i])) remainders->values[i] = 0;
-          });
-        }
+
+      Wide<Real> remainders{};
+      if (any_slot([&](int i) { return solver_.is_clipped(x[i]); })) {
+        if (!expects_remainders) prefetch(Rows::kRemainder);
+        expects_remainders = true;
+        const Wide<Real> saved = read(cursor<Real>(Rows::kRemainder, pack));
+        for_each_slot([&](int i) { remainders[i] = solver_.is_clipped(x[i]) ? saved[i] : 0; });
       }
+
+      Wide<Real> move;
       for_each_slot([&](int i) {
-        items_[pack][i] =
-            rule_.item({weights[i], remainders->values[i]}, rule_.descent.move(directions[i]));
+        const Item item = solver_.item({x[i], remainders[i]}, storage_.descent.move(directions[i]));
+        x[i] = item.x;
+        move[i] = item.move;
       });
+      weights(pack) = x;
+      moves(pack) = move;
     });
+#pragma unroll 1
+    for (int slot = count_; slot > 0 && slot % kRowPack != 0; ++slot) {
+      weights(slot / kRowPack)[slot % kRowPack] = Item::absent().x;
+      moves(slot / kRowPack)[slot % kRowPack] = Item::absent().move;
+    }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Real peak(const Rule::Row& row, Real least) const {
-    for_each_item([&](Rule::Item item, bool exists) {
-      least = fmax(least, exists ? rule_.key(row, item) : least);
+  [[nodiscard]] __device__ __forceinline__ Solver::Totals measure(const Solver::Row& row) const {
+    typename Solver::Totals totals;
+    const auto raise = [&](Item item) { totals.peak = fmax(totals.peak, solver_.key(row, item)); };
+    if constexpr (Solver::kOnePass) for_each_item(raise);  // Only its terms depend on the peak.
+    for_each_item([&](Item item) {
+      if constexpr (!Solver::kOnePass) raise(item);
+      const auto terms = solver_.terms(row, item, totals.peak);
+      totals.sums.weight += terms.weight;
+      totals.sums.slope += terms.slope;
     });
-    return least;
+    return totals;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Rule::Sums sums(const Rule::Row& row, Real peak) const {
-    typename Rule::Sums sums{};
-    for_each_item([&](Rule::Item item, bool exists) {
-      const auto terms = rule_.terms(row, item, peak);
-      sums.weight += exists ? terms.weight : 0;
-      sums.slope += exists ? terms.slope : 0;
-    });
-    return sums;
-  }
-
-  __device__ __forceinline__ void store(const Rule::Row& row) const {
+  __device__ __forceinline__ void store(const Solver::Row& row) const {
+    Cursor<T> to = cursor<T>(Rows::kParam, 0);
     for_each_pack([&](int pack) {
-      const auto& items = items_[pack];
-      Real weights[kRowPack];
-      for_each_slot([&](int i) { weights[i] = rule_.result(row, items[i]); });
-      if constexpr (Rule::kClips) {
-        bool delicate = false;
-        for_each_slot([&](int i) {
-          delicate |= has(pack, i) && (weights[i] == 0 || rule_.is_clipped(items[i].x));
-        });
-        if (delicate) {
+      const Wide<Real> x = weights(pack);
+      const Wide<Real> move = moves(pack);
+      Wide<Real> results;
+      for_each_slot([&](int i) { results[i] = solver_.result(row, {x[i], move[i]}); });
+      if constexpr (Solver::kClips) {
+        if (any_slot([&](int i) { return (results[i] == 0 && x[i] != 0) || solver_.is_clipped(x[i]); })) {
           Wide<Real> remainders;
           for_each_slot([&](int i) {
-            const auto point = rule_.settle(row, items[i], weights[i]);
-            weights[i] = point.x;
-            remainders.values[i] = point.remainder;
+            const auto point = solver_.settle(row, {x[i], move[i]}, results[i]);
+            results[i] = point.x;
+            remainders[i] = point.remainder;
           });
-          write(Rows::kRemainder, pack, remainders);
+          write(cursor<Real>(Rows::kRemainder, pack), remainders);
         }
       }
       Wide<T> params;
       Wide<Real> compensations;
-      for_each_slot(
-          [&](int i) { rule_.store(weights[i], params.values[i], compensations.values[i]); });
-      write(Rows::kParam, pack, params);
-      if constexpr (kIs16Bit<T>) write(Rows::kCompensation, pack, compensations);
+      for_each_slot([&](int i) { storage_.store(results[i], params[i], compensations[i]); });
+      write(to, params);
+      to.advance();
+      if constexpr (kIs16Bit<T>) write(cursor<Real>(Rows::kCompensation, pack), compensations);
     });
   }
 
  private:
-  static constexpr int kPacks = kSlots / kRowPack;
-
   template <class Value>
   struct alignas(sizeof(Value) * kRowPack) Wide {
     Value values[kRowPack];
+
+    __device__ Value& operator[](int i) { return values[i]; }
+    __device__ Value operator[](int i) const { return values[i]; }
   };
+
+  // One pack of an operand in the device's memory.
+  template <class Value>
+  struct Cursor {
+    Value* data;
+    int64_t step;  // Between the pack's elements, unless the row is wide.
+    int left;      // Of the thread's elements, from here.
+
+    __device__ void advance() {
+      data += kRowPack * step;
+      left -= kRowPack;
+    }
+
+    template <class Function>
+    __device__ __forceinline__ void for_each_element(const Function& function) const {
+      for_each_slot([&](int i) {
+        if (i < left) function(i, data + i * step);
+      });
+    }
+  };
+
+  static __device__ Wide<Real>& weights(int pack) {
+    return reinterpret_cast<Wide<Real>*>(item_memory)[2 * pack * kThreads + threadIdx.x];
+  }
+  static __device__ Wide<Real>& moves(int pack) { return (&weights(pack))[kThreads]; }
+
+  // The operands arrive where their items will lie. Two 16-bit packs fit in the place of one.
+  static __device__ Wide<T>& staged_params(int pack) {
+    return reinterpret_cast<Wide<T>&>(weights(pack));
+  }
+  static __device__ Wide<T>& staged_grads(int pack) {
+    return (&staged_params(pack))[kIs16Bit<T> ? 1 : kThreads];
+  }
 
   // The lanes take turns, by the pack in a wide row and else by the element.
   __device__ void seek(int64_t chunk) {
-    const int log_width = plan_.wide ? 2 : 0;
     static_assert(kRowPack == 1 << 2);
-    position_ = (chunk * kSlots << plan_.log_lanes) + (lane_ << log_width);
-    const int left =
-        static_cast<int>(at_most<int64_t>(plan_.row.size - position_, kSlots << plan_.log_lanes));
+    const int log_width = plan_.wide ? 2 : 0;
+    const int chunk_length = plan_.packs * kRowPack << plan_.log_lanes;
+    position_ = chunk * chunk_length + (lane_ << log_width);
+    const auto left = static_cast<int>(at_most<int64_t>(plan_.row.size - position_, chunk_length));
     const int turns = ((left - 1) >> (plan_.log_lanes + log_width)) + 1;
     count_ = exists_ ? turns << log_width : 0;
   }
-
-  [[nodiscard]] __device__ bool has(int pack, int i) const { return pack * kRowPack + i < count_; }
 
   template <class Function>
   static __device__ __forceinline__ void for_each_slot(const Function& function) {
@@ -134,64 +178,95 @@ class RowItems {
     for (int i = 0; i < kRowPack; ++i) function(i);
   }
 
+  template <class Predicate>
+  static __device__ __forceinline__ bool any_slot(const Predicate& predicate) {
+    bool found = false;
+    for_each_slot([&](int i) { found |= predicate(i); });
+    return found;
+  }
+
   template <class Function>
   __device__ __forceinline__ void for_each_pack(const Function& function) const {
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      if (has(pack, 0)) function(pack);
-    }
+#pragma unroll 1
+    for (int pack = 0; pack * kRowPack < count_; ++pack) function(pack);
   }
 
   template <class Function>
   __device__ __forceinline__ void for_each_item(const Function& function) const {
-    for_each_pack(
-        [&](int pack) { for_each_slot([&](int i) { function(items_[pack][i], has(pack, i)); }); });
+    for_each_pack([&](int pack) {
+      const Wide<Real> x = weights(pack);
+      const Wide<Real> move = moves(pack);
+      for_each_slot([&](int i) { function(Item{x[i], move[i]}); });
+    });
   }
 
   template <class Value>
-  [[nodiscard]] __device__ Value* first_of(Rows::Role role) const {
-    return static_cast<Value*>(task_.data[role]) + row_starts_[role] +
-           position_ * plan_.row.strides[role];
+  [[nodiscard]] __device__ Cursor<Value> cursor(Rows::Role role, int pack) const {
+    const int64_t stride = plan_.row.strides[role];
+    const int64_t position = position_ + (pack * kRowPack << plan_.log_lanes);
+    return {static_cast<Value*>(task_.data[role]) + row_starts_[role] + position * stride,
+            stride << plan_.log_lanes, count_ - pack * kRowPack};
   }
 
-  // Reads kCount packs from `first` on. Nothing here waits for a load, so they all overlap.
-  template <class Value, int kCount>
-  __device__ __forceinline__ void read(Rows::Role role, int first,
-                                       Wide<Value> (&packs)[kCount]) const {
-    const Value* data = first_of<Value>(role);
-    if (plan_.wide) {
-#pragma unroll
-      for (int pack = first; pack < first + kCount; ++pack) {
-        const auto* address = reinterpret_cast<const Wide<Value>*>(data) + (pack << plan_.log_lanes);
-        packs[pack - first] = has(pack, 0) ? *address : Wide<Value>{};
-      }
+  template <class Value>
+  static __device__ void copy_async(Value* to, const Value* from) {
+    if constexpr (sizeof(Value) < 4) {
+      *to = *from;
     } else {
-      const int64_t step = plan_.row.strides[role] << plan_.log_lanes;
-      data += first * kRowPack * step;
+      constexpr size_t kPart = std::min<size_t>(sizeof(Value), 16);
 #pragma unroll
-      for (int pack = first; pack < first + kCount; ++pack) {
-        for_each_slot([&](int i) {
-          packs[pack - first].values[i] = has(pack, i) ? *data : Value{};
-          data += step;
-        });
+      for (size_t at = 0; at < sizeof(Value); at += kPart) {
+        __pipeline_memcpy_async(reinterpret_cast<char*>(to) + at,
+                                reinterpret_cast<const char*>(from) + at, kPart);
       }
     }
   }
 
   template <class Value>
-  __device__ __forceinline__ void write(Rows::Role role, int pack, const Wide<Value>& wide) const {
-    Value* data = first_of<Value>(role);
+  __device__ __forceinline__ void stage(Rows::Role role, Wide<Value>* to) const {
+    const auto for_each_cursor = [&](const auto& copy) {
+#pragma unroll 1
+      for (auto from = cursor<Value>(role, 0); from.left > 0; from.advance()) {
+        copy(from);
+        to += 2 * kThreads * sizeof(Real) / sizeof(Value);
+      }
+    };
     if (plan_.wide) {
-      reinterpret_cast<Wide<Value>*>(data)[pack << plan_.log_lanes] = wide;
+      for_each_cursor([&](auto from) { copy_async(to, reinterpret_cast<Wide<Value>*>(from.data)); });
     } else {
-      const int64_t step = plan_.row.strides[role] << plan_.log_lanes;
-      for_each_slot([&](int i) {
-        if (has(pack, i)) data[(pack * kRowPack + i) * step] = wide.values[i];
+      for_each_cursor([&](auto from) {
+        from.for_each_element([&](int i, Value* value) { copy_async(&(*to)[i], value); });
       });
     }
   }
 
-  const Rule& rule_;
+  // For what is read a pack at a time, so that only the first waits for the device's memory.
+  __device__ __forceinline__ void prefetch(Rows::Role role) const {
+    const auto from = cursor<Real>(role, 0);
+#pragma unroll 1
+    for (int slot = 0; slot < count_; slot += plan_.wide ? kRowPack : 1) {
+      asm volatile("prefetch.L2 [%0];" ::"l"(from.data + slot * from.step));
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Wide<Real> read(const Cursor<Real>& from) const {
+    if (plan_.wide) return *reinterpret_cast<Wide<Real>*>(from.data);
+    Wide<Real> values{};
+    from.for_each_element([&](int i, Real* value) { values[i] = *value; });
+    return values;
+  }
+
+  template <class Value>
+  __device__ __forceinline__ void write(const Cursor<Value>& to, const Wide<Value>& values) const {
+    if (plan_.wide) {
+      *reinterpret_cast<Wide<Value>*>(to.data) = values;
+    } else {
+      to.for_each_element([&](int i, Value* value) { *value = values[i]; });
+    }
+  }
+
+  const Solver& solver_;
+  const Rule::Storage storage_;
   const Task<PlannedRows>& task_;
   const PlannedRows::PerTensor& plan_;
   int lane_;
@@ -199,7 +274,6 @@ class RowItems {
   int64_t row_starts_[Rows::kCount];
   int64_t position_ = 0;  // Of the first item, in the row.
   int count_ = 0;         // The slots that are filled. It may be negative.
-  Rule::Item items_[kPacks][kRowPack];
 };
 
 }  // namespace toc::cuda

@@ -1,7 +1,7 @@
 // How the threads of the row kernel share a tensor's rows.
 //
-// A block takes a strip of rows. Each row has `lanes` threads, which hold its items in registers
-// from the first pass to the last. Where rows interleave in memory, neighbouring threads take
+// A block takes a strip of rows. Each row has `lanes` threads, which hold its items in shared
+// memory from the first pass to the last. Where rows interleave in memory, neighbouring threads take
 // neighbouring rows, `columns` of them, so that accesses coalesce along any dimension.
 //
 // Rows that outgrow a block are shared by a team of blocks. Rows that outgrow the team are read
@@ -26,21 +26,24 @@ inline int tune(const char* name, int fallback) {
 
 inline constexpr int kRowPack = 4;  // Elements in a wide access.
 inline constexpr int kMostColumns = 32;
-inline constexpr int kMostRowThreads = 512;
 
-// Items that a thread holds. Few suit short rows, and leave registers for more threads. Many keep
-// enough loads in flight to reach the memory's rate.
-inline constexpr int kFewSlots = 4;
-template <class T>
-inline constexpr int kManySlots = std::is_same_v<T, float> ? 16 : 8;
+// Shared memory for a block's items. The smaller size lets more blocks overlap their phases. The
+// larger holds a row of 8,192, and is used where a multiprocessor has room for three.
+inline constexpr int kSmallItemBytes = 32 << 10;
+inline constexpr int kLargeItemBytes = 64 << 10;
 
 // Tensors with equal shapes of launch can share one.
 struct RowLaunch {
-  int slots;
-  int threads;
+  int item_bytes;
   int team;
 
   auto operator<=>(const RowLaunch&) const = default;
+};
+
+// What the device can do for the row kernel.
+struct RowCapacity {
+  int item_bytes;
+  int resident_blocks;  // With that much memory each.
 };
 
 struct PlannedRows {
@@ -50,13 +53,13 @@ struct PlannedRows {
     Rows::PerTensor row;
     uint8_t log_lanes;
     uint8_t log_columns;
-    uint8_t log_strip;  // Rows in a strip.
+    uint8_t packs;  // That each thread holds.
     bool wide;
     int32_t batches;
   };
 
   static int64_t tiles(const Task<PlannedRows>& task, const Dim<Rows::kCount>* /*dims*/) {
-    return ceil_div(task.numel, int64_t{1} << task.per_tensor.log_strip);
+    return ceil_div(task.numel, kThreads >> task.per_tensor.log_lanes);
   }
 };
 
@@ -86,53 +89,50 @@ inline uint8_t log2_of(int power) {
   return static_cast<uint8_t>(std::countr_zero(static_cast<unsigned>(power)));
 }
 
-// How many blocks with many slots the device can run at once.
-using ResidentBlocks = int (*)(int threads);
-
-template <class T>
-RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims,
-                  ResidentBlocks resident_blocks) {
+// `capacity()` is slow, and is asked only about long rows.
+template <class T, class Capacity>
+RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const Capacity& capacity) {
+  constexpr int kBytesPerPack = kThreads * kRowPack * 2 * sizeof(RealOf<T>);
   const int64_t length = task.per_tensor.size;
+  const int64_t row_packs = ceil_div(length, kRowPack);
   const bool wide = has_wide_rows<T>(task, dims);
   const int columns = power_of_two(interleaved_rows(task, dims), length > 256 ? tune("T_COLUMNS", 32) : 32);
-  // So that each access of a row's lanes fills a 32-byte sector.
-  const int least_lanes = wide ? tune("T_WIDE_LANES", 2) : std::max(tune("T_LANES", 8) / columns, 1);
-  const auto lanes_for = [&](int slots, int threads) {
-    const int64_t lanes = std::max(ceil_div(length, slots),
-                                   std::min<int64_t>(least_lanes, ceil_div(length, kFewSlots)));
-    return power_of_two(lanes, threads / columns);
-  };
 
-  // A small tensor's time is latency, and the kernel with few slots takes the most in one launch.
-  constexpr int64_t kSmallTensor = 8 * kThreads * kFewSlots;
-  const bool few = length * task.numel <= kSmallTensor || length <= least_lanes * kFewSlots;
-  RowLaunch launch{.slots = few ? kFewSlots : kManySlots<T>, .threads = kThreads, .team = 1};
-  if (!few && length * columns > kThreads * launch.slots) launch.threads = kMostRowThreads;
-  if (!few && length * columns > kMostRowThreads * launch.slots) launch.threads = tune("T_TEAM_THREADS", 512);
-  const int lanes = lanes_for(launch.slots, launch.threads);
-  const int64_t chunks = ceil_div(length, lanes * launch.slots);
-  if (!few && chunks > 1) {
+  // More packs for each thread repay its set-up. But the lanes of one access should fill a 32-byte
+  // sector, and a tensor that cannot fill the device is quickest with the most threads.
+  const int sector_lanes = wide ? tune("T_WIDE_LANES", 2) : std::max(tune("T_LANES", 8) / columns, 1);
+  const int wanted_packs = length * task.numel < (1 << 19) ? 1 : tune("T_PACKS", 4) * 4 / sizeof(RealOf<T>);
+  const int lanes = power_of_two(
+      std::max(ceil_div(row_packs, wanted_packs), std::min<int64_t>(sector_lanes, row_packs)),
+      kThreads / columns);
+  const int64_t lane_packs = ceil_div(row_packs, lanes);
+
+  RowLaunch launch{.item_bytes = kSmallItemBytes, .team = 1};
+  int64_t chunks = 1;
+  if (lane_packs * kBytesPerPack > kSmallItemBytes) {
+    const auto [item_bytes, resident_blocks] = capacity();
+    chunks = ceil_div(lane_packs, item_bytes / kBytesPerPack);
     // Several teams take turns at the memory, where one would leave it idle while it waits.
     const int64_t teams = std::min<int64_t>(ceil_div(task.numel, columns), tune("T_TEAMS", 4));
-    launch.team =
-        static_cast<int>(std::clamp<int64_t>(resident_blocks(launch.threads) / teams, 1, chunks));
+    launch = {item_bytes, static_cast<int>(std::clamp<int64_t>(resident_blocks / teams, 1, chunks))};
   }
+  const int64_t batches = ceil_div(chunks, launch.team);
   return {launch,
           {.row = task.per_tensor,
            .log_lanes = log2_of(lanes),
            .log_columns = log2_of(columns),
-           .log_strip = log2_of(launch.threads / lanes),
+           .packs = static_cast<uint8_t>(ceil_div(lane_packs, batches * launch.team)),
            .wide = wide,
-           .batches = static_cast<int32_t>(ceil_div(chunks, launch.team))}};
+           .batches = static_cast<int32_t>(batches)}};
 }
 
-template <class T>
+template <class T, class Capacity>
 std::map<RowLaunch, Batch<PlannedRows>> plan_launches(const Batch<Rows>& batch,
-                                                      ResidentBlocks resident_blocks) {
+                                                      const Capacity& capacity) {
   std::map<RowLaunch, Batch<PlannedRows>> launches;
   for (const Task<Rows>& task : batch.tasks) {
     const auto* dims = batch.dims.data() + task.first_dim;
-    const RowPlan plan = plan_rows<T>(task, dims, resident_blocks);
+    const RowPlan plan = plan_rows<T>(task, dims, capacity);
     Batch<PlannedRows>& planned = launches[plan.launch];
     planned.tasks.push_back({.data = {},
                              .per_tensor = plan.per_tensor,

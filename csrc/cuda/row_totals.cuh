@@ -18,6 +18,7 @@ struct RowThreads {
   template <class Real, class Merge>
   __device__ Real reduce(Real value, Real* of_warp, const Merge& merge) const {
     const auto shuffle = [&](int end) {
+#pragma unroll 1
       for (int distance = columns; distance < end; distance *= 2) {
         value = merge(value, __shfl_xor_sync(kAllLanes, value, distance));
       }
@@ -30,6 +31,7 @@ struct RowThreads {
     const int entries = span / 32 * columns;
     const Real* own = of_warp + (threadIdx.x & -span) / 32 * columns;
     value = own[lane & (entries - 1)];
+#pragma unroll 1
     for (int i = lane + 32; i < entries; i += 32) value = merge(value, own[i]);
     shuffle(min(entries, 32));
     return value;
@@ -40,37 +42,37 @@ struct RowThreads {
   }
 };
 
-template <class Rule>
-__device__ Rule::Totals merge_lanes(const Rule& rule, const RowThreads& threads,
-                                    typename Rule::Totals own) {
-  using Real = Rule::Real;
-  __shared__ Real of_warp[3][kMostRowThreads];
+template <class Solver>
+__device__ Solver::Totals merge_lanes(const Solver& solver, const RowThreads& threads,
+                                    typename Solver::Totals own) {
+  using Real = Solver::Real;
+  __shared__ Real of_warp[3][kThreads];
   if (threads.span == threads.columns) return own;
   const auto add = [](Real a, Real b) { return a + b; };
   const Real peak = threads.reduce(own.peak, of_warp[0], [](Real a, Real b) { return fmax(a, b); });
-  auto sums = rule.rebased(own.sums, own.peak, peak);
+  auto sums = solver.rebased(own.sums, own.peak, peak);
   sums.weight = threads.reduce(sums.weight, of_warp[1], add);
-  if constexpr (!Rule::kOnePass) sums.slope = threads.reduce(sums.slope, of_warp[2], add);
+  if constexpr (!Solver::kOnePass) sums.slope = threads.reduce(sums.slope, of_warp[2], add);
   return {peak, sums};
 }
 
 // The blocks with one blockIdx.x, which a cooperative launch keeps resident together.
-template <class Rule>
+template <class Solver>
 class Team {
  public:
-  using Totals = Rule::Totals;
+  using Totals = Solver::Totals;
 
-  // The counters come first, and must be zero. Each has a sector of its own.
-  static constexpr size_t kCounterBytes = 32;
-
-  static size_t scratch_bytes(int teams, int members) {
-    return teams * (kCounterBytes + 2 * members * kMostColumns * sizeof(Totals));
+  // The scratch for a launch: a counter for each team, and then two boards for each.
+  static char* prepare(int teams, int members, const Allocate& allocate, cudaStream_t stream) {
+    void* scratch = allocate(teams * (kCounterBytes + 2 * members * kMostColumns * sizeof(Totals)));
+    check(cudaMemsetAsync(scratch, 0, teams * kCounterBytes, stream));
+    return static_cast<char*>(scratch);
   }
 
   __device__ explicit Team(char* scratch) : scratch_(scratch) {}
 
   // Given the block's totals, returns shares of the team's that `merge_lanes` completes.
-  __device__ Totals exchange(const Rule& rule, const RowThreads& threads, const Totals& of_block) {
+  __device__ Totals exchange(const Solver& solver, const RowThreads& threads, const Totals& of_block) {
     // A block can be one round ahead of another, so the rounds alternate between two boards.
     const int entries = gridDim.y * threads.columns;
     auto* board = reinterpret_cast<Totals*>(scratch_ + gridDim.x * kCounterBytes) +
@@ -81,12 +83,14 @@ class Team {
     for (int i = threadIdx.x; i < entries; i += blockDim.x) {
       const auto& [peak, sums] = board[i];
       const Totals other{__ldcg(&peak), {__ldcg(&sums.weight), __ldcg(&sums.slope)}};
-      totals = rule.merged(totals, other);
+      totals = merged(solver, totals, other);
     }
     return totals;
   }
 
  private:
+  static constexpr size_t kCounterBytes = 32;  // A sector of its own.
+
   __device__ void meet() {
     const unsigned expected = ++round_ * gridDim.y;
     __syncthreads();

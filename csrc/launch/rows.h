@@ -42,7 +42,16 @@ TOC_INLINE void locate_row(const Task<Layout>& task, const Dim<Rows::kCount>* di
                            int64_t (&offsets)[Rows::kCount]) {
   TOC_UNROLL
   for (int64_t& offset : offsets) offset = task.rank == 0 ? index : 0;
-  add_offsets(dims, task.rank, index, offsets);
+  // One dimension is the usual case, and needs no division.
+  if (task.rank == 1) return add_offsets(dims, 1, index, offsets);
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (int dim = 0; dim < task.rank; ++dim) {
+    const int64_t outer = index / dims[dim].size;
+    add_offsets(dims + dim, 1, index - outer * dims[dim].size, offsets);
+    index = outer;
+  }
 }
 
 // How many rows in a run lie closer together than the parameter's elements within one.

@@ -17,10 +17,40 @@ inline constexpr float kLargest<Half> = 65504;
 template <>
 inline constexpr float kLargest<BFloat16> = 0x1.fep127F;
 
-// Keeps a NaN.
+// `condition ? a : b`. Given several of those, GCC makes branches that it then cannot vectorise.
+template <class Real>
+TOC_INLINE Real choose(bool condition, Real a, std::type_identity_t<Real> b) {
+#ifdef __CUDA_ARCH__
+  return condition ? a : b;
+#else
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  const Bits mask = -static_cast<Bits>(condition);
+  return bit_cast<Real>((bit_cast<Bits>(a) & mask) | (bit_cast<Bits>(b) & ~mask));
+#endif
+}
+
+// Whether an early return saves work. A vector loop computes both sides of a branch.
+#ifdef __CUDA_ARCH__
+inline constexpr bool kBranchesPay = true;
+#else
+inline constexpr bool kBranchesPay = false;
+#endif
+
+// These keep a NaN.
+template <class Real>
+TOC_INLINE Real between(Real value, Real least, Real most) {
+  return choose(value < least, least, choose(value > most, most, value));
+}
+
 template <class Real>
 TOC_INLINE Real limited(Real value, Real limit) {
-  return std::abs(value) > limit ? std::copysign(limit, value) : value;
+#if __CUDA_ARCH__ >= 860
+  if constexpr (std::is_same_v<Real, float>) {
+    asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+    return value;
+  }
+#endif
+  return choose(std::abs(value) > limit, std::copysign(limit, value), value);
 }
 
 // Turns an overflow into the largest finite number.
@@ -82,8 +112,9 @@ struct AtanhSeries {
   static constexpr double at(int power) { return 1.0 / (2 * power + 1); }
 };
 
-// 2^kScale · exp(t), which must be a normal number.
-template <int kScale = 0, class Real>
+// 2^kScale · exp(t), which must be a normal number. With kRough, a GPU uses its own approximation.
+// That is good to two units in the last place, but may be biased.
+template <int kScale = 0, bool kRough = false, class Real>
 TOC_INLINE Real exponential(Real t) {
   using F = Format<Real>;
   constexpr Real kRounder = Real(1.5) * F::kIntegers + F::kBias + kScale;
@@ -91,6 +122,13 @@ TOC_INLINE Real exponential(Real t) {
   const Real twos = rounded - kRounder;
   const Real rest = t - twos * F::kLn2High - twos * F::kLn2Low;
   const auto power = bit_cast<Real>(bit_cast<typename F::Bits>(rounded) << F::kFractionBits);
+#ifdef __CUDA_ARCH__
+  if constexpr (kRough && F::kSingle) {
+    Real fraction = rest * std::numbers::log2e_v<Real>;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(fraction));
+    return fraction * power;
+  }
+#endif
   return horner<ExpSeries, 0, F::kSingle ? 7 : 13>(rest) * power;
 }
 
@@ -114,14 +152,14 @@ TOC_INLINE Real logarithm(Real x) {
   const bool subnormal = x < kLeastNormal<Real>;
   const auto low = bit_cast<Bits>(std::numbers::sqrt2_v<Real> / 2);
   const Bits bits =
-      bit_cast<Bits>(x * (subnormal ? F::kIntegers : 1)) + (bit_cast<Bits>(Real(1)) - low);
+      bit_cast<Bits>(x * choose(subnormal, F::kIntegers, 1)) + (bit_cast<Bits>(Real(1)) - low);
   const Real twos = bit_cast<Real>(bits >> F::kFractionBits | bit_cast<Bits>(F::kIntegers)) -
-                    (F::kIntegers + F::kBias + (subnormal ? Real(F::kFractionBits) : 0));
+                    (F::kIntegers + F::kBias + choose(subnormal, Real(F::kFractionBits), 0));
   const auto near_one = bit_cast<Real>((bits & ((Bits{1} << F::kFractionBits) - 1)) + low);
   const Real s = (near_one - 1) / (near_one + 1);
   const Real result =
       twos * std::numbers::ln2_v<Real> + 2 * s * horner<AtanhSeries, 0, F::kSingle ? 4 : 10>(s * s);
-  return x > 0 ? result : x - Real(INFINITY);
+  return choose(x > 0, result, x - Real(INFINITY));
 }
 
 // log(1 + x) for x of at least −1, accurate for a small x too.
@@ -132,7 +170,7 @@ TOC_INLINE Real log_one_plus(Real x) {
 #endif
   const Real sum = 1 + x;
   const Real rounded_away = x - (sum - 1);
-  return logarithm(sum) + rounded_away / at_least(sum, kLeastNormal<Real>);
+  return logarithm(sum) + rounded_away / (sum + kLeastNormal<Real>);
 }
 
 }  // namespace toc

@@ -50,13 +50,13 @@ class Descent {
   [[nodiscard]] TOC_INLINE Real weight(T param, Compensation... compensation) const {
     Real x = load_weight(param, compensation...);
     // A float16 zero that the user wrote may have kept a negative compensation.
-    if constexpr (kIs16Bit<T>) x = at_least(x, lowest_);
-    return widen(param) < lowest_ ? Real(NAN) : x;
+    if constexpr (kIs16Bit<T>) x = choose(x < lowest_, lowest_, x);
+    return choose(widen(param) < lowest_, Real(NAN), x);
   }
 
   // The new momentum buffer, as in torch's SGD. It is finite if the gradient is, and else NaN.
   [[nodiscard]] TOC_INLINE Real direction(Real x, Real grad, Real buffer) const {
-    const Real kept = momentum_ == 0 ? 0 : momentum_ * buffer;
+    const Real kept = choose(momentum_ != 0, momentum_ * buffer, 0);
     return saturated(grad_sign_ * grad + weight_decay_ * x + kept) + 0 * grad;
   }
 

@@ -33,32 +33,32 @@ struct Entropy {
   // Cheap, and true only where x is not clipped before the step or after it.
   static TOC_INLINE bool is_ordinary(Real x, Real move) {
     constexpr Real kMargin = 4096;  // Above exp(8).
-    const bool inside = std::abs(x) > kLeast * kMargin && std::abs(x) < kMost / kMargin;
-    return std::abs(move) < 8 && (inside || x == 0);
+    const Real size = choose(x != 0, std::abs(x), 1);
+    return std::abs(move) < 8 && size > kLeast * kMargin && size < kMost / kMargin;
   }
 
-  static TOC_INLINE Real shortcut(Real x, Real move) {
-    return x * exponential(x < 0 ? -move : move);
-  }
+  static TOC_INLINE Real shortcut(Real x, Real move) { return x * exponential(outward(x, move)); }
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
-    const Real exponent = (from.x < 0 ? -move : move) + from.remainder;
+    const Real exponent = outward(from.x, move) + from.remainder;
     const Real size = std::abs(from.x) * exponential(limited(exponent, kExpRange<Real>));
-    if (std::abs(exponent) < kExpRange<Real> && size > kLeast && size < kMost) {
-      return {std::copysign(size, from.x), 0};
-    }
+    const bool in_range = std::abs(exponent) < kExpRange<Real> && size > kLeast && size < kMost;
+    if (kBranchesPay && in_range) return {std::copysign(size, from.x), 0};
     const Point<Real> to = by_logarithms(std::abs(from.x), exponent);
-    return {std::copysign(to.x, from.x), to.remainder};
+    return {std::copysign(choose(in_range, size, to.x), from.x), choose(!in_range, to.remainder, 0)};
   }
 
   // size·exp(exponent), for any exponent. The logarithm costs it a digit or two.
   static TOC_INLINE Point<Real> by_logarithms(Real size, Real exponent) {
     const Real log_size = logarithm(size);
-    const Real x = at_most(at_least(times_exp(Real(1), log_size + exponent), kLeast), kMost);
-    const Real log_limit = x == kLeast ? logarithm(kLeast) : logarithm(kMost);
-    const Real remainder = saturated(log_size - log_limit + exponent);
-    return {size == 0 ? 0 : x, size != 0 && is_clipped(x) ? remainder : 0};
+    const Real free = times_exp(Real(1), log_size + exponent);
+    const Real x = choose(size != 0, between(free, kLeast, kMost), 0);
+    const Real log_limit = choose(x == kLeast, logarithm(kLeast), logarithm(kMost));
+    return {x, choose(is_clipped(x), saturated(log_size - log_limit + exponent), 0)};
   }
+
+ private:
+  static TOC_INLINE Real outward(Real x, Real move) { return move * std::copysign(Real(1), x); }
 };
 
 // x / (1 + lr·g·x) for the log barrier, and x / (1 + lr·g) for the reverse KL divergence.
@@ -72,12 +72,11 @@ struct Barrier {
   TOC_INLINE explicit Barrier(const Options<Real>& o) : is_log(o.map == Map::kLogBarrier) {}
 
   TOC_INLINE Real operator()(Real x, Real move) const {
-    const Real full = 1 - move * (is_log ? x : 1);
+    const Real full = 1 - move * choose(is_log, x, 1);
     // A step that would reach the pole goes half way to it.
-    const Real denominator = full <= 0 ? Real(0.5) : full;
-    const bool overflowed = denominator > kLargest<Real>;  // Then the 1 is negligible.
-    const Real result = (overflowed ? 1 : x) / (overflowed ? -move : denominator);
-    return at_most(at_least(result, kLeast), kLargest<T>);
+    const Real denominator = choose(full <= 0, Real(0.5), full);
+    const bool fits = !(denominator > kLargest<Real>);  // If not, the 1 is negligible.
+    return between(choose(fits, x, 1) / choose(fits, denominator, -move), kLeast, kLargest<T>);
   }
 };
 
@@ -101,15 +100,16 @@ struct PNorm {
     const Real log_dual = power * logarithm(std::abs(from.x));
     const Real log_move = logarithm(std::abs(move));
     const bool dual_leads = log_dual >= log_move;
-    const Real ratio = exponential(at_least(-std::abs(log_dual - log_move), -kExpRange<Real>));
-    const Real log_growth = log_one_plus((from.x < 0) == (move < 0) ? ratio : -ratio);
-    const Real base = dual_leads ? from.x : std::copysign(Real(1), move);
-    const Real x = times_exp(base, (log_growth + (dual_leads ? 0 : log_move)) * inverse_power);
-    if (std::abs(x) < kLeastNormal<Real>) {
-      const Real dual = times_exp(std::copysign(Real(1), from.x), log_dual);
-      return {0, dual + move};
-    }
-    return {move == 0 ? from.x : limited(x, kLargest<T>), 0};
+    const Real ratio = exponential(limited(-std::abs(log_dual - log_move), kExpRange<Real>));
+    const Real dual_sign = std::copysign(Real(1), from.x);
+    const Real move_sign = std::copysign(Real(1), move);
+    const Real log_growth = log_one_plus(dual_sign * move_sign * ratio);
+    const Real exponent = (log_growth + choose(!dual_leads, log_move, 0)) * inverse_power;
+    const Real moved = times_exp(choose(dual_leads, from.x, move_sign), exponent);
+    const Real x = choose(move == 0, from.x, limited(moved, kLargest<T>));
+    const bool underflows = std::abs(x) < kLeastNormal<Real>;
+    if (kBranchesPay && !underflows) return {x, 0};
+    return {choose(!underflows, x, 0), choose(underflows, times_exp(dual_sign, log_dual) + move, 0)};
   }
 };
 
@@ -127,12 +127,12 @@ struct ElasticNet {
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
     // θ = offset + moved. Kept apart, a large l1 cannot round a small x away.
-    const Real offset = from.x == 0 ? from.remainder : std::copysign(l1, from.x);
+    const Real offset = choose(from.x == 0, from.remainder, std::copysign(l1, from.x));
     const Real moved = from.x + move;
     const Real above = moved + (offset - l1);
     const Real below = moved + (offset + l1);
-    const Real x = at_least(above, Real(0)) + at_most(below, Real(0));
-    return {limited(x, kLargest<T>), x == 0 ? offset + moved : 0};
+    const Real x = choose(below < 0, below, choose(above < 0, Real(0), above));
+    return {limited(x, kLargest<T>), choose(x == 0, offset + moved, 0)};
   }
 };
 

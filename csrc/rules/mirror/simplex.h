@@ -19,6 +19,9 @@ template <class Real>
 struct Item {
   Real x;
   Real move;
+
+  // It pads a row, and adds nothing to the totals.
+  static TOC_INLINE Item absent() { return {0, -Real(INFINITY)}; }
 };
 
 template <class Real>
@@ -33,9 +36,18 @@ struct Totals {
   Sums<Real> sums{};
 };
 
+// The names by which the launchers know the types above.
+template <class Number>
+struct Solver {
+  using Real = Number;
+  using Options = mirror::Options<Real>;
+  using Item = mirror::Item<Real>;
+  using Totals = mirror::Totals<Real>;
+};
+
 // What the solvers that iterate share.
 template <class Real>
-struct Search {
+struct Search : Solver<Real> {
   static constexpr bool kOnePass = false;
   static constexpr bool kClips = false;
 
@@ -47,17 +59,16 @@ struct Search {
 
   // The tolerance grows, so that rounding in the sum cannot keep a search going. What is left of
   // the error is divided out.
-  static TOC_INLINE bool is_close(Real weight, int pass) {
-    return std::abs(weight - 1) <= std::numeric_limits<Real>::epsilon() * Real(2 + pass);
+  static TOC_INLINE bool is_over(Real weight, int pass) {
+    constexpr int kMostPasses = 200;
+    const Real tolerance = std::numeric_limits<Real>::epsilon() * static_cast<Real>(2 + pass);
+    return !(std::abs(weight - 1) > tolerance) || pass == kMostPasses;
   }
-
-  static constexpr int kMostPasses = 200;
 };
 
 // x·exp(move) / Σ x·exp(move), in one pass and a second to write.
-template <class T>
-struct Normalisation {
-  using Real = RealOf<T>;
+template <class Real>
+struct Normalisation : Solver<Real> {
   static constexpr bool kOnePass = true;
   static constexpr bool kClips = true;
 
@@ -69,11 +80,11 @@ struct Normalisation {
 
   TOC_INLINE Normalisation(const Options<Real>& /*options*/, Real /*length*/) {}
 
-  static TOC_INLINE bool is_clipped(Real x) { return x == Entropy<T>::kLeast; }
+  static TOC_INLINE bool is_clipped(Real x) { return x == Entropy<Real>::kLeast; }
 
   // A zero stays zero, whatever its gradient.
   static TOC_INLINE Item<Real> item(Point<Real> from, Real move) {
-    return {from.x, from.x == 0 ? -kLargest<Real> : move + from.remainder};
+    return {from.x, choose(from.x == 0, -kLargest<Real>, move + from.remainder)};
   }
 
   static TOC_INLINE Real key(const Row& /*row*/, Item<Real> item) { return item.move; }
@@ -98,12 +109,13 @@ struct Normalisation {
     const Real exponent = item.move - row.peak;
     const Real term = item.x * scaled_exp(exponent);
     const Real x = term * row.inverse_sum;
-    return exponent < -kDepth || term < kLeastNormal<Real> || x <= kLeastNormal<Real> ? 0 : x;
+    const bool lost = exponent < -kDepth || term < kLeastNormal<Real> || x <= kLeastNormal<Real>;
+    return choose(!lost, x, 0);
   }
 
   static TOC_INLINE Point<Real> settle(const Row& row, Item<Real> item, Real result) {
-    const auto point = Entropy<T>::by_logarithms(item.x, item.move - row.peak - row.log_sum);
-    return {result == 0 ? point.x : result, result == 0 ? point.remainder : 0};
+    const auto point = Entropy<Real>::by_logarithms(item.x, item.move - row.peak - row.log_sum);
+    return {choose(result == 0, point.x, result), choose(result == 0, point.remainder, 0)};
   }
 
  private:
@@ -112,16 +124,15 @@ struct Normalisation {
   static constexpr Real kDepth = kExpRange<Real> + kScale * std::numbers::ln2_v<Real>;
 
   static TOC_INLINE Real scaled_exp(Real exponent) {
-    return exponential<kScale>(at_least(exponent, -kDepth));
+    // The exponent is at most 0. A bias is divided out with the sum.
+    return exponential<kScale, /*kRough=*/true>(limited(exponent, kDepth));
   }
 };
 
 // max(x + move − τ, 0). The row's weight is convex and piecewise linear in τ, so Newton's method
 // ends at the root (Michelot, 1986).
-template <class T>
-struct Projection : Search<RealOf<T>> {
-  using Real = RealOf<T>;
-
+template <class Real>
+struct Projection : Search<Real> {
   // τ = high + low, so that it can cancel a large move and still resolve a small x.
   struct Row {
     Real high;
@@ -139,14 +150,14 @@ struct Projection : Search<RealOf<T>> {
 
   static TOC_INLINE Sums<Real> terms(const Row& row, Item<Real> item, Real /*peak*/) {
     const Real height = key(row, item);
-    return {at_least(height, Real(0)), height < 0 ? Real(0) : Real(1)};
+    return {choose(height < 0, Real(0), height), choose(height < 0, Real(0), 1)};
   }
 
   TOC_INLINE bool advance(Row& row, const Totals<Real>& totals, int pass) const {
     const Real peak = totals.peak;
     const auto [weight, count] = totals.sums;
     row.weight = weight;
-    if (this->is_close(weight, pass) || std::isnan(weight) || pass == this->kMostPasses) return true;
+    if (this->is_over(weight, pass)) return true;
     if (peak < 0 || peak > 2) {  // At the root, the peak is at most 1.
       raise(row, peak);
       raise(row, -1);
@@ -163,7 +174,7 @@ struct Projection : Search<RealOf<T>> {
   }
 
   static TOC_INLINE Real result(const Row& row, Item<Real> item) {
-    return at_least(key(row, item), Real(0)) / row.weight;
+    return terms(row, item, 0).weight / row.weight;
   }
 
  private:
@@ -181,10 +192,8 @@ struct Projection : Search<RealOf<T>> {
 
 // a / (b − move + λ), where (a, b) is (1, 1/x) for the log barrier and (x, 1) for the reverse KL
 // divergence. Right of the last pole there is one root, so no step needs shortening.
-template <class T>
-struct BarrierMultiplier : Search<RealOf<T>> {
-  using Real = RealOf<T>;
-
+template <class Real>
+struct BarrierMultiplier : Search<Real> {
   // λ = distance − (high + low). The root may lie within rounding of the pole, so two passes move
   // high and then low onto the pole, and the search runs on the distance from it.
   struct Row {
@@ -206,13 +215,13 @@ struct BarrierMultiplier : Search<RealOf<T>> {
 
   // The distance at which this item has its pole.
   [[nodiscard]] TOC_INLINE Real key(const Row& row, Item<Real> item) const {
-    return item.move + row.high - reciprocal(is_log ? item.x : 1) + row.low;
+    return item.move + row.high - reciprocal(choose(is_log, item.x, 1)) + row.low;
   }
 
   // The slope is multiplied by the distance, which keeps it finite.
   [[nodiscard]] TOC_INLINE Sums<Real> terms(const Row& row, Item<Real> item, Real /*peak*/) const {
-    const Real inverse = reciprocal(at_least(row.distance - key(row, item), kLeastNormal<Real>));
-    const Real x = (is_log ? 1 : item.x) * inverse;
+    const Real inverse = reciprocal(row.distance - key(row, item));
+    const Real x = choose(!is_log, item.x, 1) * inverse;
     return {x, x * (row.distance * inverse)};
   }
 
@@ -224,8 +233,7 @@ struct BarrierMultiplier : Search<RealOf<T>> {
     const bool locating = pass < 2;
     const Real from_pole = row.distance - totals.peak;
     const bool measured = !locating || from_pole > row.distance / 16;
-    if ((measured && this->is_close(weight, pass)) || std::isnan(weight)) return true;
-    if (pass == this->kMostPasses) return true;
+    if (measured && this->is_over(weight, pass)) return true;
 
     // 1 / weight is concave and nearly linear, so Newton's method on it climbs to the root.
     Real distance = from_pole + row.distance / slope * weight * (weight - 1);
@@ -244,32 +252,36 @@ struct BarrierMultiplier : Search<RealOf<T>> {
   }
 
   [[nodiscard]] TOC_INLINE Real result(const Row& row, Item<Real> item) const {
-    return at_least(terms(row, item, 0).weight * row.inverse_weight, Barrier<T>::kLeast);
+    return terms(row, item, 0).weight * row.inverse_weight;
   }
 };
 
-// The rule that `for_each_row` takes: a solver, and the way to and from the stored weights.
-template <template <class> class SolverOf, class T>
-struct SimplexStep : SolverOf<T> {
+template <class SolverType, class Real>
+TOC_INLINE Totals<Real> merged(const SolverType& solver, Totals<Real> a, Totals<Real> b) {
+  const Totals<Real> high = b.peak > a.peak ? b : a;
+  const Totals<Real> low = b.peak > a.peak ? a : b;
+  const Sums<Real> sums = solver.rebased(low.sums, low.peak, high.peak);
+  return {high.peak, {high.sums.weight + sums.weight, high.sums.slope + sums.slope}};
+}
+
+// The way from stored weights to a solver's items, and from its results back.
+template <class T>
+struct Storage {
   using Stored = T;
   using Real = RealOf<T>;
-  using Options = mirror::Options<Real>;
-  using Item = mirror::Item<Real>;
-  using Point = mirror::Point<Real>;
-  using Sums = mirror::Sums<Real>;
-  using Totals = mirror::Totals<Real>;
 
   Descent<Real> descent;
   Real kept;
   Real uniform;
+  Real least;
 
-  TOC_INLINE SimplexStep(const Options& o, int64_t length)
-      : SolverOf<T>(o, static_cast<Real>(length)),
-        descent(o),
+  TOC_INLINE Storage(const Options<Real>& o, Real length)
+      : descent(o),
         kept(1 - o.floor),
-        uniform(o.floor * reciprocal(static_cast<Real>(length))) {}
+        uniform(o.floor * reciprocal(length)),
+        least(o.map == Map::kLogBarrier || o.map == Map::kReverseKl ? Barrier<T>::kLeast : 0) {}
 
-  // The compensation is ignored unless T has 16 bits.
+  // Both ignore the compensation unless T has 16 bits.
   [[nodiscard]] TOC_INLINE Real weight(T param, const Real& compensation) const {
     if constexpr (kIs16Bit<T>) {
       return descent.weight(param, compensation);
@@ -279,21 +291,22 @@ struct SimplexStep : SolverOf<T> {
   }
 
   TOC_INLINE void store(Real result, T& param, Real& compensation) const {
-    const Real x = kept * result + uniform;
+    const Real x = at_least(kept * result + uniform, least);
     if constexpr (kIs16Bit<T>) {
       store_weight(x, param, compensation);
     } else {
       store_weight(x, param);
     }
   }
+};
 
-  [[nodiscard]] TOC_INLINE Totals merged(const Totals& a, const Totals& b) const {
-    const bool rises = b.peak > a.peak;
-    const Totals high = rises ? b : a;
-    const Totals low = rises ? a : b;
-    const Sums sums = this->rebased(low.sums, low.peak, high.peak);
-    return {high.peak, {high.sums.weight + sums.weight, high.sums.slope + sums.slope}};
-  }
+// The rule that `for_each_row` takes. Its halves are apart so that each can be compiled once for
+// all of the other's kinds.
+template <template <class> class SolverOf, class T>
+struct SimplexStep {
+  using Solver = SolverOf<RealOf<T>>;
+  using Storage = mirror::Storage<T>;
+  using Options = mirror::Options<RealOf<T>>;
 };
 
 template <class T>

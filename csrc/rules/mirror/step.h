@@ -48,9 +48,8 @@ struct ClippedStep {
   TOC_INLINE void operator()(T& param, T grad, Real& buffer, Real& remainder,
                              Compensation&... compensation) const {
     const Real x = descent.weight(param, compensation...);
-    const Real saved = remainder;
     buffer = descent.direction(x, widen(grad), buffer);
-    const Point<Real> to = map({x, map.is_clipped(x) ? saved : 0}, descent.move(buffer));
+    const Point<Real> to = map({x, choose(map.is_clipped(x), remainder, 0)}, descent.move(buffer));
     remainder = to.remainder;
     store_weight(to.x, param, compensation...);
   }
