@@ -1,8 +1,6 @@
 """The update alone, through each interface, beside its peers and the memory floor."""
 
-import itertools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import pytorch_optimizer
@@ -11,16 +9,14 @@ import torch
 from torch import Tensor, nn
 
 import torch_optim_cuda as toc
+from benchmarks.contest import Build, compiled, in_graph, interfaces, table, timed
 from benchmarks.models import parameter_shapes
-from benchmarks.tables import Row, distinct, number, pivot
-from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
+from benchmarks.tables import Row
+from benchmarks.timing import Step, bytes_per_microsecond
 
-Build = Callable[[list[Tensor]], Step]
+__all__ = ["measure", "table"]
 
 BYTES_PER_ELEMENT = {"Adadelta": 28, "AdaHessian": 32}
-# Inputs smaller than this take turns with copies, so that none is served from a cache.
-CACHE_BYTES = 200e6
-MOST_COPIES = 4
 
 
 def random_like(params: list[Tensor]) -> list[Tensor]:
@@ -59,27 +55,8 @@ def pytorch_optimizer_adahessian(params: list[Tensor]) -> Step:
     return partial(optimizer.step, hessian=random_like(params))
 
 
-def in_graph(build: Build) -> Build:
-    return lambda params: captured(build(params))
-
-
-def compiled(build: Build) -> Build:
-    def build_compiled(params: list[Tensor]) -> Step:
-        step = build(params)
-        return torch.compile(lambda: step())
-
-    return build_compiled
-
-
 def contenders(device: str) -> dict[str, dict[str, Build]]:
-    def ours(build: Build, functional: Build) -> dict[str, Build]:
-        graph = {"ours, graph": in_graph(build)} if device == "cuda" else {}
-        return {
-            "ours": build,
-            "ours, functional": functional,
-            **graph,
-            "ours, compiled": compiled(build),
-        }
+    ours = partial(interfaces, device=device)
 
     def torch_adadelta(**options: bool) -> Build:
         return lambda params: torch.optim.Adadelta(params, **options).step
@@ -126,29 +103,9 @@ def measure(device: str, *, compile_peer: bool = False) -> Iterator[Row]:
             for contender, us in ({"floor": floor} | targets).items():
                 yield row | {"contender": contender, "us": us}
             for contender, build in builds.items():
-                copies = min(MOST_COPIES, int(CACHE_BYTES // traffic) + 1)
                 compiles = "compiled" in contender
                 if compiles and (len(shapes) > 1000 or not (compile_peer or "ours" in contender)):
                     continue
-                torch.compiler.reset()
-                steps = [
-                    build(make_params(shapes, device)) for _ in range(1 if compiles else copies)
-                ]
-                start = time.perf_counter()
-                for step in steps:
-                    step()
-                extra = {"compile_s": time.perf_counter() - start} if compiles else {}
-                turns = itertools.cycle(steps)
-                us = microseconds(lambda turns=turns: next(turns)(), device)
-                yield row | {"contender": contender, "us": us} | extra
-
-
-def table(rows: list[Row]) -> str:
-    def cell(row: Row) -> str:
-        compiling = f" (after {row['compile_s']:.1f} s)" if "compile_s" in row else ""
-        return number(row["us"]) + compiling
-
-    return "\n\n".join(
-        pivot([row for row in rows if row["optimizer"] == name], f"{name}, µs", cell)
-        for name in distinct(rows, "optimizer")
-    )
+                yield row | timed(
+                    contender, lambda b=build, s=shapes: b(make_params(s, device)), traffic, device
+                )

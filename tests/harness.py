@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import mirror_references
 import pytest
 import references
 import torch
@@ -50,9 +51,50 @@ ADAHESSIAN = Case(
         {"bias_correction": False, "max_update": None, "average": 100, "betas": (0.0, 0.0)},
     ],
 )
-every_optimizer = pytest.mark.parametrize(
-    "case", [ADADELTA, ADAHESSIAN], ids=lambda case: case.ours.__name__
+
+
+# The shared tests start from random weights of either sign, and edit a momentum buffer.
+SIGNED = {"lr": 0.05, "mirror_map": "signed_entropy", "momentum": 0.5}
+PROJECTED = SIGNED | {"mirror_map": "euclidean", "simplex_dim": 0}
+
+
+class SignedMirror(toc.MirrorDescent):
+    def __init__(self, params, **options):
+        super().__init__(params, **SIGNED | options)
+
+
+class SimplexMirror(toc.MirrorDescent):
+    def __init__(self, params, **options):
+        super().__init__(params, **PROJECTED | options)
+
+
+MIRROR = Case(
+    SignedMirror,
+    partial(mirror_references.MirrorDescent, **SIGNED),
+    ADADELTA.step,
+    ("log_remainder", "momentum_buffer"),
+    [
+        {},
+        {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1, "maximize": True},
+        {"mirror_map": "euclidean"},
+        {"mirror_map": "p_norm", "p": 1.5},
+    ],
 )
+SIMPLEX = Case(
+    SimplexMirror,
+    partial(mirror_references.MirrorDescent, **PROJECTED),
+    ADADELTA.step,
+    ("momentum_buffer",) * 2,
+    [{}, MIRROR.variants[1] | {"floor": 0.1}, {"simplex_dim": -1}],
+)
+
+
+def for_cases(*cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.ours.__name__)
+
+
+every_optimizer = for_cases(ADADELTA, ADAHESSIAN, MIRROR)
+every_launcher = for_cases(ADADELTA, ADAHESSIAN, MIRROR, SIMPLEX)
 
 
 def make_params(device, dtype=torch.float32, shapes=SHAPES):
@@ -120,7 +162,7 @@ class Twins:
             weight = wide(param) + wide(state.get("compensation", torch.zeros(())))
             torch.testing.assert_close(weight, twin.detach(), rtol=tolerance, atol=tolerance)
             for name, value in expected.items():
-                if name in self.case.moments:
+                if "step" not in name:
                     floor = tolerance * max([0.01, *value.abs().flatten().tolist()]) / 10
                     torch.testing.assert_close(wide(state[name]), value, rtol=tolerance, atol=floor)
                 else:

@@ -20,7 +20,7 @@ ANY_MAP = Case(
     toc.MirrorDescent,
     mirror_references.MirrorDescent,
     lambda optimizer, hessians: optimizer.step(),
-    ("momentum_buffer", *mirror_references.REMAINDERS.values()),
+    (),
     [],
 )
 

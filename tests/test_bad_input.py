@@ -5,6 +5,7 @@ import torch
 from harness import (
     ADADELTA,
     ADAHESSIAN,
+    MIRROR,
     assert_same,
     every_optimizer,
     give_gradients,
@@ -19,10 +20,10 @@ import torch_optim_cuda as toc
 NAN, INF = float("nan"), float("inf")
 SHARED = {
     "lr": [-1, NAN, INF, "1", None, torch.ones(2), torch.tensor(-1.0), torch.tensor(1j)],
-    "eps": [-1e-9, NAN],
     "weight_decay": [-1, NAN],
     "maximize": ["yes"],
 }
+EPS = {"eps": [-1e-9, NAN]}
 ADAHESSIAN_ONLY = {
     "betas": [(1.0, 0.9), (0.9, -0.1), (NAN, 0.9), 0.9, (0.9,)],
     "hessian_power": [-1, NAN],
@@ -33,9 +34,21 @@ ADAHESSIAN_ONLY = {
     "max_update": [0, -1, NAN],
     "seed": [-1, 0.5],
 }
+MIRROR_ONLY = {
+    "mirror_map": ["entropy", None, (abs,), (abs, 1)],
+    "simplex_dim": [0.5, True, (0, 1), 0],
+    "momentum": [-0.1, 1.1, NAN],
+    "floor": [-0.1, 1.1, NAN, 0.1],
+    "p": [1, INF, NAN],
+    "l1": [-1, NAN],
+}
 BAD_OPTIONS = [
     pytest.param(case, name, value, id=f"{case.ours.__name__}-{name}-{index}")
-    for case, own in ((ADADELTA, {"rho": [-0.1, 1.1, NAN]}), (ADAHESSIAN, ADAHESSIAN_ONLY))
+    for case, own in (
+        (ADADELTA, EPS | {"rho": [-0.1, 1.1, NAN]}),
+        (ADAHESSIAN, EPS | ADAHESSIAN_ONLY),
+        (MIRROR, MIRROR_ONLY),
+    )
     for name, values in (SHARED | own).items()
     for index, value in enumerate(values)
 ]
@@ -66,7 +79,7 @@ def test_integer_parameter(case, device):
 
 @every_optimizer
 def test_overlapping_parameters(case, device):
-    memory = torch.zeros(10, device=device)
+    memory = torch.ones(10, device=device)
     left, right = nn.Parameter(memory[:6]), nn.Parameter(memory[5:])
     with pytest.raises(ValueError, match="parameters 0 and 1 overlap in memory"):
         case.ours([left, right])
@@ -82,8 +95,8 @@ def negative_lr(optimizer, param, group):
     optimizer.param_groups[group]["lr"] = -1.0
 
 
-def nan_eps(optimizer, param, group):
-    optimizer.param_groups[group]["eps"] = NAN
+def nan_decay(optimizer, param, group):
+    optimizer.param_groups[group]["weight_decay"] = NAN
 
 
 def sparse_gradient(optimizer, param, group):
@@ -109,7 +122,7 @@ def tied_through_data(optimizer, param, group):
     ("spoil", "message"),
     [
         (negative_lr, "lr must be"),
-        (nan_eps, "eps must be"),
+        (nan_decay, "weight_decay must be"),
         (sparse_gradient, "gradient of parameter . is sparse"),
         (resized_gradient, r"gradient of parameter . has shape \[2\]"),
         (retyped_gradient, "gradient of parameter . has dtype torch.float64"),

@@ -10,6 +10,7 @@ from harness import (
     Twins,
     assert_same,
     closure_for,
+    every_launcher,
     every_optimizer,
     make_params,
     regression,
@@ -31,7 +32,7 @@ def continue_both(case, first, second):
     assert_same(snapshot(second), snapshot(first))
 
 
-@every_optimizer
+@every_launcher
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("transport", [through_file, lambda saved: saved], ids=["file", "direct"])
 def test_resume_is_bit_exact(case, device, dtype, transport):
@@ -51,7 +52,7 @@ def test_copy_is_independent_and_bit_exact(case, device, clone):
     continue_both(case, first, clone(first))
 
 
-@every_optimizer
+@every_launcher
 def test_resume_into_channels_last(case, device):
     twins = Twins(case, make_params(device, shapes=[(4, 5, 3, 3)]))
     twins.step()

@@ -5,6 +5,7 @@ from harness import (
     Twins,
     assert_same,
     closure_for,
+    every_launcher,
     every_optimizer,
     give_gradients,
     make_params,
@@ -60,7 +61,7 @@ def test_scheduler_that_cycles_beta1(device):
     assert counter.frame_count <= 2
 
 
-@every_optimizer
+@every_launcher
 def test_compiled_step_notices_changes(case, device):
     twins = Twins(case, make_params(device))
     step, _ = compiled_step(twins, "aot_eager")

@@ -3,6 +3,7 @@ import torch
 from harness import (
     Twins,
     closure_for,
+    every_launcher,
     every_optimizer,
     give_gradients,
     make_params,
@@ -18,7 +19,7 @@ import torch_optim_cuda as toc
 pytestmark = pytest.mark.cuda
 
 
-@every_optimizer
+@every_launcher
 @pytest.mark.parametrize("copies", [1, 200])
 def test_replay_follows_gradients_and_a_tensor_lr(case, copies):
     twins = Twins(case, [param for _ in range(copies) for param in make_params("cuda")], lr=0.5)

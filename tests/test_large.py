@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Twins, assert_same, every_optimizer
+from harness import Twins, assert_same, every_launcher, every_optimizer
 from references import probe
 from torch import nn
 
@@ -15,7 +15,7 @@ def test_probe_past_two_to_the_31(device):
     assert_same(signs[2**31 :], probe((200,), first_block=2**24).to(signs))
 
 
-@every_optimizer
+@every_launcher
 def test_offsets_past_two_to_the_32(case, device):
     memory = torch.empty(2**32 + 8, dtype=torch.bfloat16, device=device)
     view = memory.as_strided((3, 1, 5), (2**31, 1, 1)).normal_()

@@ -4,7 +4,15 @@ import math
 
 import pytest
 import torch
-from harness import ADAHESSIAN, DTYPES, Twins, assert_same, every_optimizer, random_like
+from harness import (
+    ADAHESSIAN,
+    DTYPES,
+    SIMPLEX,
+    Twins,
+    assert_same,
+    every_launcher,
+    random_like,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from references import probe
@@ -33,11 +41,11 @@ def strided(data, shape, dtype, device, *, may_expand=False):
     return (random_like(memory).as_strided(shape, strides, offset) if may_expand else view), memory
 
 
-@every_optimizer
+@every_launcher
 @given(data=st.data())
 def test_update_with_any_layout(case, device, data):
     torch.manual_seed(0)
-    dtype = data.draw(st.sampled_from([*DTYPES, torch.complex64]))
+    dtype = data.draw(st.sampled_from(DTYPES if case is SIMPLEX else [*DTYPES, torch.complex64]))
     made = [
         strided(data, shape, dtype, device)
         for shape in data.draw(st.lists(shapes, min_size=1, max_size=3))
@@ -54,7 +62,7 @@ def test_update_with_any_layout(case, device, data):
         assert (memory == SENTINEL).all()
 
 
-@every_optimizer
+@every_launcher
 def test_weights_mapped_from_a_file_at_an_odd_address(case):
     weight = torch.frombuffer(bytearray(4003), dtype=torch.float32, offset=3).view(10, 10, 10)
     twins = Twins(case, [nn.Parameter(weight.copy_(torch.randn(10, 10, 10)))])

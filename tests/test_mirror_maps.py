@@ -106,7 +106,7 @@ def test_any_finite_gradient_leaves_a_point_of_the_domain(device, mirror_map, da
 @every_map
 @pytest.mark.parametrize("p", [1.1, 3, 7])
 def test_step_is_the_minimiser_at_every_scale(device, mirror_map, p):
-    """Float64 holds these steps without overflow, and its formula is the condition for a minimum."""
+    """Each reference formula is the condition for a minimum, and float64 does not overflow."""
     x, grad = 10 ** torch.empty(2, 20_000).uniform_(-37, 37) * torch.randn(2, 20_000).sign()
     x[::2], grad[::3] = torch.randn(10_000), 30 * torch.randn(6667)
     x = x.abs() if mirror_map in POSITIVE_MAPS else x
@@ -185,7 +185,9 @@ def test_zero_that_the_user_writes_stays_zero(device, simplex_dim):
     for grad in ([-900, -900, 0], [-math.inf, math.nan, 0]):
         param.grad = torch.tensor(grad, device=device).float()
         optimizer.step()
-        assert param.tolist() == pytest.approx([0, 0, 1 / 3 if simplex_dim is None else 1], abs=0, rel=1e-6)
+        assert param.tolist() == pytest.approx(
+            [0, 0, 1 / 3 if simplex_dim is None else 1], abs=0, rel=1e-6
+        )
 
 
 @pytest.mark.parametrize("mirror_map", sorted(POSITIVE_MAPS))

@@ -158,7 +158,9 @@ def test_any_finite_gradient_gives_the_minimiser(device, mirror_map, dtype, data
 def test_any_16_bit_gradient_leaves_a_point_of_the_simplex(device, mirror_map, dtype):
     grads = torch.randint(-(2**15), 2**15, (3, 4000, 5)).short().view(dtype).nan_to_num()
     x = torch.full((4000, 5), 0.2)
-    result = descend(x, grads, device, dtype, lr=9, mirror_map=mirror_map, simplex_dim=1, momentum=1)
+    result = descend(
+        x, grads, device, dtype, lr=9, mirror_map=mirror_map, simplex_dim=1, momentum=1
+    )
     assert (result >= 0).all() if mirror_map == "euclidean" else (result > 0).all()
     assert (result.sum(1) - 1).abs().max() < 1e-6
 

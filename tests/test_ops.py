@@ -14,7 +14,15 @@ import torch_optim_cuda as toc
 
 ops = torch.ops.torch_optim_cuda
 SHAPES = [(2, 3, 2), (5,)]
-NAMES = ["adadelta_", "adahessian_", "fill_probe_", "perturb_", "restore_", "add_curvature_"]
+NAMES = [
+    "adadelta_",
+    "adahessian_",
+    "mirror_descent_",
+    "fill_probe_",
+    "perturb_",
+    "restore_",
+    "add_curvature_",
+]
 
 
 def arguments(name, device, *, packed=False):
@@ -40,9 +48,13 @@ def arguments(name, device, *, packed=False):
         **{key: counters() for key in ("steps", "hessian_steps")},
         **dict.fromkeys(["lr", "rho", "eps", "weight_decay", "beta1", "beta2", "delta"], 0.5),
         **dict.fromkeys(["hessian_power", "max_update", "size", "weight"], 1.0),
-        **dict.fromkeys(["lr_tensor", "beta1_tensor", "block"]),
+        **dict.fromkeys(["lr_tensor", "beta1_tensor", "momentum_tensor", "block"]),
         **dict.fromkeys(["maximize", "bias_correction", "skip_non_finite"], True),
-        "exp_hessian_diag_sqs": state(),
+        **{key: state() for key in ("exp_hessian_diag_sqs", "momentum_buffers", "remainders")},
+        **dict.fromkeys(["momentum", "floor", "l1"], 0.5),
+        "mirror_map": "negative_entropy",
+        "simplex_dim": -1,
+        "p": 3.0,
         "sums": tensors(torch.float32),
         "layout": layout if packed else None,
         "rows": [],
@@ -56,15 +68,16 @@ def arguments(name, device, *, packed=False):
 
 
 def assert_refused(name, args, message):
-    before = copy.deepcopy([args[key] for key in args if key not in ("grads", "layout")])
+    kept = [key for key in args if key not in ("grads", "layout", "mirror_map")]
+    before = copy.deepcopy([args[key] for key in kept])
     with pytest.raises(RuntimeError, match=message):
         getattr(ops, name)(**args)
-    after = [args[key] for key in args if key not in ("grads", "layout")]
+    after = [args[key] for key in kept]
     torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
-    ("name", "packed"), [(n, False) for n in NAMES] + [(n, True) for n in NAMES[:2]]
+    ("name", "packed"), [(n, False) for n in NAMES] + [(n, True) for n in NAMES[:3]]
 )
 def test_opcheck(device, name, packed):
     args = arguments(name, device, packed=packed)
@@ -105,6 +118,22 @@ def test_any_negative_or_nan_option_is_refused(device, name, bad):
     for key in args:
         if isinstance(args[key], float):
             assert_refused(name, args | {key: bad}, f"{key} must be")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mirror_map": "entropy"}, "mirror_map must be one of negative_entropy, .* got 'entropy'"),
+        ({"mirror_map": "p_norm"}, "p_norm has no simplex form"),
+        ({"simplex_dim": 1}, r"out of range for parameter 1 of shape \[5\]"),
+        ({"simplex_dim": -2}, "out of range for parameter 1"),
+        ({"simplex_dim": None}, "floor must be 0 without a simplex_dim"),
+        ({"momentum_buffers": []}, "momentum is not 0"),
+        ({"remainders": []}, "remainders has length 0"),
+    ],
+)
+def test_mirror_options_that_do_not_fit_are_refused(device, change, message):
+    assert_refused("mirror_descent_", arguments("mirror_descent_", device) | change, message)
 
 
 def test_overlap_between_arguments_is_refused(device):

@@ -120,7 +120,9 @@ class Store:
             apart = position if names[group].alone else None
             waiting[group, param.device, param.dtype, apart].append(position)
         fresh = [
-            Placed(self._pack(names[group], [params[i] for i in positions], state), group, positions)
+            Placed(
+                self._pack(names[group], [params[i] for i in positions], state), group, positions
+            )
             for (group, *_), positions in waiting.items()
         ]
 

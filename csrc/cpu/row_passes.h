@@ -115,21 +115,29 @@ class Passes {
     }
   }
 
-  // Sets the tile's results, and writes any remainders.
-  void finish(const Searches<Solver>& searches) {
+  // Sets the tile's results, and writes any remainders. A single pass that `measured` these whole
+  // rows has left their shares in the spare array, which saves an exponential.
+  void finish(const Searches<Solver>& searches, bool measured) {
     const Solver solver = solver_;
     Tile<Real>& tile = tile_;
-    for_each_item(searches, [&](const Row& row, int i, Item item) {
-      tile.results[i] = solver.result(row, item);
-    });
+    if (Solver::kOnePass && measured) {
+      for_each_item(searches, [&](const Row& row, int i, Item /*item*/) {
+        tile.results[i] = solver.result(row, tile.spare[i]);
+      });
+    } else {
+      for_each_item(searches, [&](const Row& row, int i, Item item) {
+        tile.results[i] = solver.result(row, solver.share(row, item));
+      });
+    }
     if constexpr (Solver::kClips) {
       const auto is_lost = [&](int i) { return tile.results[i] == 0 && tile.weights[i] != 0; };
       if (!was_clipped_ && !holds_for_any(piece_.size(), is_lost)) return;
       for_each_item(searches, [&](const Row& row, int i, Item item) {
-        const auto point = solver.settle(row, item, solver.result(row, item));
-        tile.results[i] = point.x;
+        const auto point = solver.settle(row, item, tile.results[i]);
+        tile.settled[i] = point.x;
         tile.spare[i] = point.remainder;
       });
+      std::copy_n(tile.settled, piece_.size(), tile.results);
       piece_.write(Rows::kRemainder, tile.spare);
     }
   }
@@ -154,17 +162,26 @@ class Passes {
 
   static Real higher(Real peak, Real key) { return key > peak ? key : peak; }
 
-  // Calls `function(lane, item)` on the positions from `begin` to `end` of row `index`.
+  // Calls `function(lane, i, x, move)` on the positions from `begin` to `end` of row `index`.
   template <class Function>
   void walk_along(int index, int begin, int end, const Function& function) const {
-    const Real* weights = tile_.weights + index * piece_.length;
-    const Real* moves = tile_.moves + index * piece_.length;
-    for (int first = begin; first < end; first += kRowLanes) {
+    const int start = index * piece_.length;
+    alignas(64) Real padded[2][kRowLanes];
+    for (int first = start + begin; first < start + end; first += kRowLanes) {
+      const Real* weights = tile_.weights + first;
+      const Real* moves = tile_.moves + first;
+      if (const int left = start + end - first; left < kRowLanes) {
 #pragma omp simd
+        for (int lane = 0; lane < kRowLanes; ++lane) {
+          padded[0][lane] = choose(lane < left, weights[lane], Item::absent().x);
+          padded[1][lane] = choose(lane < left, moves[lane], Item::absent().move);
+        }
+        weights = padded[0];
+        moves = padded[1];
+      }
+#pragma omp simd simdlen(16)
       for (int lane = 0; lane < kRowLanes; ++lane) {
-        const bool exists = lane < end - first;
-        function(lane, choose(exists, weights[first + lane], Item::absent().x),
-                 choose(exists, moves[first + lane], Item::absent().move));
+        function(lane, first + lane, weights[lane], moves[lane]);
       }
     }
   }
@@ -173,18 +190,20 @@ class Passes {
     const Solver solver = solver_;
     Real peaks[kRowLanes];
     std::ranges::fill(peaks, typename Solver::Totals{}.peak);
-    walk_along(index, 0, piece_.length, [&](int lane, Real x, Real move) {
+    walk_along(index, 0, piece_.length, [&](int lane, int /*i*/, Real x, Real move) {
       peaks[lane] = higher(peaks[lane], solver.key(row, {x, move}));
     });
     const Real peak = fold(peaks, higher);
+    Real* shares = tile_.spare;
     double weight = 0;
     double slope = 0;
     for (int begin = 0; begin < piece_.length; begin += kRun * kRowLanes) {
       Real weights[kRowLanes] = {};
       Real slopes[kRowLanes] = {};
       const int end = std::min(begin + kRun * kRowLanes, piece_.length);
-      walk_along(index, begin, end, [&](int lane, Real x, Real move) {
+      walk_along(index, begin, end, [&](int lane, int i, Real x, Real move) {
         const auto terms = solver.terms(row, {x, move}, peak);
+        if constexpr (Solver::kOnePass) shares[i] = terms.weight;
         weights[lane] += terms.weight;
         slopes[lane] += terms.slope;
       });
@@ -201,14 +220,14 @@ class Passes {
   void walk_across(int begin, int end, const Function& function) const {
     const int width = whole_vectors(piece_.width);
     for (int first = begin * width; first < end * width; first += width) {
-#pragma omp simd
+#pragma omp simd simdlen(16)
       for (int index = 0; index < width; ++index) function(index, first + index);
     }
   }
 
   void measure_across(const Searches<Solver>& searches, RowTotals<Real>& totals) const {
     const Solver solver = solver_;
-    const Tile<Real>& tile = tile_;
+    Tile<Real>& tile = tile_;
     walk_across(0, 1, [&](int index, int /*i*/) {
       totals.peaks[index] = typename Solver::Totals{}.peak;
       totals.weights[index] = totals.slopes[index] = 0;
@@ -223,6 +242,7 @@ class Passes {
       walk_across(begin, std::min(begin + kRun, piece_.length), [&](int index, int i) {
         const auto terms =
             solver.terms(searches.rows[index], {tile.weights[i], tile.moves[i]}, totals.peaks[index]);
+        if constexpr (Solver::kOnePass) tile.spare[i] = terms.weight;
         run.weights[index] += terms.weight;
         run.slopes[index] += terms.slope;
       });
@@ -246,7 +266,7 @@ class Passes {
     const int length = piece_.length;
     for (int index = 0; index < piece_.rows; ++index) {
       const Row row = searches.rows[index];
-#pragma omp simd
+#pragma omp simd simdlen(16)
       for (int i = 0; i < whole_vectors(length); ++i) visit(row, index * length + i);
     }
   }

@@ -17,6 +17,7 @@ struct alignas(64) Tile {
   Real weights[kLength];
   Real moves[kLength];
   Real results[kLength];
+  Real settled[kLength];
   Real spare[kLength];
 
   // It is too large for the stack.

@@ -98,7 +98,7 @@ class RowLauncher {
         if (only_measures) return;
         if (searches.advance(solver, totals, pass)) break;
       }
-      passes.finish(searches);
+      passes.finish(searches, kind == Visit::kSolve);
     });
     if (!only_measures) store_(options_, piece, tile);
   }

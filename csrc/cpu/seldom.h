@@ -14,7 +14,6 @@ namespace toc::cpu {
 template <class Predicate>
 TOC_INLINE bool holds_for_any(int count, const Predicate& predicate) {
   int found = 0;
-#pragma omp simd reduction(| : found)
   for (int i = 0; i < count; ++i) found |= static_cast<int>(predicate(i));
   return found != 0;
 }
@@ -23,7 +22,7 @@ template <class Rule, class... Values>
 TOC_INLINE void apply_to_chunk(const Rule rule, int count, Values*... arrays) {
   if constexpr (Rule::kHasShortcut) {
     if (!holds_for_any(count, [&](int i) { return !rule.is_ordinary(arrays[i]...); })) {
-#pragma omp simd
+#pragma omp simd simdlen(16)
       for (int i = 0; i < count; ++i) rule.shortcut(arrays[i]...);
       return;
     }
@@ -39,7 +38,7 @@ TOC_INLINE void apply_to_chunk(const Rule rule, int count, Values*... arrays) {
     std::fill_n(stand_in, count, 0);
     seldom = stand_in;
   }
-#pragma omp simd
+#pragma omp simd simdlen(16)
   for (int i = 0; i < count; ++i) rule(arrays[i]...);
   if (seldom != memory && is_needed()) std::copy_n(stand_in, count, memory);
 }

@@ -6,6 +6,7 @@
 #include "cuda/block_mean.cuh"
 #include "cuda/elementwise.cuh"
 #include "cuda/optional_packs.cuh"
+#include "cuda/prefetch.cuh"
 #include "cuda/reduce.cuh"
 
 namespace toc {
@@ -13,7 +14,9 @@ namespace toc {
 template <class Rule>
 void for_each_element(const Context& context, const typename Rule::Options& options,
                       const Batch<Rule>& batch) {
-  cuda::launch<cuda::Elementwise<Rule>>(context, options, batch);
+  using Kernel = std::conditional_t<cuda::IsCostly<Rule>, cuda::ElementwiseAhead<Rule>,
+                                    cuda::Elementwise<Rule>>;
+  cuda::launch<Kernel>(context, options, batch);
 }
 
 template <class Rule>

@@ -6,7 +6,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "cuda/row_plan.cuh"
+#include "cuda/prefetch.cuh"
+#include "cuda/row_cursor.cuh"
 
 namespace toc::cuda {
 
@@ -36,42 +37,29 @@ class RowItems {
     if (needs_grad) stage(Rows::kGrad, &staged_grads(0));
     if constexpr (kIs16Bit<T>) stage(Rows::kCompensation, &moves(0));
     __pipeline_commit();
-    if (has_buffer) prefetch(Rows::kBuffer);
+    if (has_buffer) prefetch<Real>(Rows::kBuffer);
     __pipeline_wait_prior(0);
 
-    bool expects_remainders = false;
-    for_each_pack([&](int pack) {
-      const Wide<T> params = staged_params(pack);
-      const Wide<T> grads = staged_grads(pack);
-      const Wide<Real> compensations = moves(pack);
-      Wide<Real> x;
-      for_each_slot([&](int i) { x[i] = storage_.weight(params[i], compensations[i]); });
-
-      Wide<Real> directions = has_buffer ? read(cursor<Real>(Rows::kBuffer, pack)) : Wide<Real>{};
-      if (needs_grad) {
+    // Most steps have neither momentum nor a clipped weight. Their loop is half as long.
+    has_clipped_ = false;
+    int pack = 0;
+    if constexpr (!kIs16Bit<T>) {
+#pragma unroll 1
+      for (; !has_buffer && (pack + 1) * kRowPack <= count_; ++pack) {
+        const Wide<Real> x = weights(pack);
+        if (!solver_.is_ordinary(least_of(x))) break;
+        Wide<Real> move = moves(pack);
         for_each_slot([&](int i) {
-          directions[i] = storage_.descent.direction(x[i], widen(grads[i]), directions[i]);
+          move[i] = storage_.descent.move(storage_.descent.direction(x[i], move[i], 0));
         });
-        if (has_buffer) write(cursor<Real>(Rows::kBuffer, pack), directions);
+        moves(pack) = move;
       }
-
-      Wide<Real> remainders{};
-      if (any_slot([&](int i) { return solver_.is_clipped(x[i]); })) {
-        if (!expects_remainders) prefetch(Rows::kRemainder);
-        expects_remainders = true;
-        const Wide<Real> saved = read(cursor<Real>(Rows::kRemainder, pack));
-        for_each_slot([&](int i) { remainders[i] = solver_.is_clipped(x[i]) ? saved[i] : 0; });
-      }
-
-      Wide<Real> move;
-      for_each_slot([&](int i) {
-        const Item item = solver_.item({x[i], remainders[i]}, storage_.descent.move(directions[i]));
-        x[i] = item.x;
-        move[i] = item.move;
-      });
-      weights(pack) = x;
-      moves(pack) = move;
-    });
+    }
+    if (pack * kRowPack >= count_) return;
+#pragma unroll 1
+    for (auto buffer = cursor<Real>(Rows::kBuffer, pack); buffer.left > 0; buffer.advance()) {
+      make_items(pack++, buffer, has_buffer, needs_grad);
+    }
 #pragma unroll 1
     for (int slot = count_; slot > 0 && slot % kRowPack != 0; ++slot) {
       weights(slot / kRowPack)[slot % kRowPack] = Item::absent().x;
@@ -93,29 +81,29 @@ class RowItems {
   }
 
   __device__ __forceinline__ void store(const Solver::Row& row) const {
-    Cursor<T> to = cursor<T>(Rows::kParam, 0);
+    auto to = cursor<T>(Rows::kParam, 0);
+    auto kept = cursor<Real>(kIs16Bit<T> ? Rows::kCompensation : Rows::kParam, 0);
     for_each_pack([&](int pack) {
       const Wide<Real> x = weights(pack);
       const Wide<Real> move = moves(pack);
       Wide<Real> results;
-      for_each_slot([&](int i) { results[i] = solver_.result(row, {x[i], move[i]}); });
+      for_each_slot([&](int i) { results[i] = solver_.share(row, {x[i], move[i]}); });
       if constexpr (Solver::kClips) {
-        if (any_slot([&](int i) { return (results[i] == 0 && x[i] != 0) || solver_.is_clipped(x[i]); })) {
-          Wide<Real> remainders;
-          for_each_slot([&](int i) {
-            const auto point = solver_.settle(row, {x[i], move[i]}, results[i]);
-            results[i] = point.x;
-            remainders[i] = point.remainder;
-          });
-          write(cursor<Real>(Rows::kRemainder, pack), remainders);
+        if (!has_clipped_ && least_of(results) >= row.least_share) {
+          for_each_slot([&](int i) { results[i] = solver_.unchecked_result(row, results[i]); });
+        } else {
+          settle(row, pack, results);
         }
+      } else {
+        for_each_slot([&](int i) { results[i] = solver_.result(row, results[i]); });
       }
       Wide<T> params;
       Wide<Real> compensations;
       for_each_slot([&](int i) { storage_.store(results[i], params[i], compensations[i]); });
       write(to, params);
       to.advance();
-      if constexpr (kIs16Bit<T>) write(cursor<Real>(Rows::kCompensation, pack), compensations);
+      if constexpr (kIs16Bit<T>) write(kept, compensations);
+      kept.advance();
     });
   }
 
@@ -126,26 +114,6 @@ class RowItems {
 
     __device__ Value& operator[](int i) { return values[i]; }
     __device__ Value operator[](int i) const { return values[i]; }
-  };
-
-  // One pack of an operand in the device's memory.
-  template <class Value>
-  struct Cursor {
-    Value* data;
-    int64_t step;  // Between the pack's elements, unless the row is wide.
-    int left;      // Of the thread's elements, from here.
-
-    __device__ void advance() {
-      data += kRowPack * step;
-      left -= kRowPack;
-    }
-
-    template <class Function>
-    __device__ __forceinline__ void for_each_element(const Function& function) const {
-      for_each_slot([&](int i) {
-        if (i < left) function(i, data + i * step);
-      });
-    }
   };
 
   static __device__ Wide<Real>& weights(int pack) {
@@ -161,21 +129,70 @@ class RowItems {
     return (&staged_params(pack))[kIs16Bit<T> ? 1 : kThreads];
   }
 
+  static __device__ Real least_of(const Wide<Real>& values) {
+    return fmin(fmin(values[0], values[1]), fmin(values[2], values[3]));
+  }
+
+  // From the operands that were staged.
+  __device__ __forceinline__ void make_items(int pack, const Cursor<Real>& buffer, bool has_buffer, bool needs_grad) {
+    const Wide<T> params = staged_params(pack);
+    const Wide<T> grads = staged_grads(pack);
+    const Wide<Real> compensations = moves(pack);
+    Wide<Real> x;
+    for_each_slot([&](int i) { x[i] = storage_.weight(params[i], compensations[i]); });
+
+    Wide<Real> directions = has_buffer ? read(buffer) : Wide<Real>{};
+    if (needs_grad) {
+      for_each_slot([&](int i) {
+        directions[i] = storage_.descent.direction(x[i], widen(grads[i]), directions[i]);
+      });
+      if (has_buffer) write(buffer, directions);
+    }
+
+    Wide<Real> remainders{};
+    if (any_slot([&](int i) { return solver_.is_clipped(x[i]); })) {
+      if (!has_clipped_) prefetch<Real>(Rows::kRemainder);
+      has_clipped_ = true;
+      const Wide<Real> saved = read(cursor<Real>(Rows::kRemainder, pack));
+      for_each_slot([&](int i) { remainders[i] = solver_.is_clipped(x[i]) ? saved[i] : 0; });
+    }
+
+    Wide<Real> move;
+    for_each_slot([&](int i) {
+      const Item item = solver_.item({x[i], remainders[i]}, storage_.descent.move(directions[i]));
+      x[i] = item.x;
+      move[i] = item.move;
+    });
+    weights(pack) = x;
+    moves(pack) = move;
+  }
+
+  // Turns shares into results, and writes the remainders if the pack has a use for them.
+  __device__ __forceinline__ void settle(const Solver::Row& row, int pack, Wide<Real>& results) const {
+    const Wide<Real> x = weights(pack);
+    for_each_slot([&](int i) { results[i] = solver_.result(row, results[i]); });
+    if (!any_slot([&](int i) { return (results[i] == 0 && x[i] != 0) || solver_.is_clipped(x[i]); })) {
+      return;
+    }
+    const Wide<Real> move = moves(pack);
+    Wide<Real> remainders;
+    for_each_slot([&](int i) {
+      const auto point = solver_.settle(row, {x[i], move[i]}, results[i]);
+      results[i] = point.x;
+      remainders[i] = point.remainder;
+    });
+    write(cursor<Real>(Rows::kRemainder, pack), remainders);
+  }
+
   // The lanes take turns, by the pack in a wide row and else by the element.
   __device__ void seek(int64_t chunk) {
     static_assert(kRowPack == 1 << 2);
-    const int log_width = plan_.wide ? 2 : 0;
+    const int log_width = wide_ ? 2 : 0;
     const int chunk_length = plan_.packs * kRowPack << plan_.log_lanes;
     position_ = chunk * chunk_length + (lane_ << log_width);
     const auto left = static_cast<int>(at_most<int64_t>(plan_.row.size - position_, chunk_length));
     const int turns = ((left - 1) >> (plan_.log_lanes + log_width)) + 1;
     count_ = exists_ ? turns << log_width : 0;
-  }
-
-  template <class Function>
-  static __device__ __forceinline__ void for_each_slot(const Function& function) {
-#pragma unroll
-    for (int i = 0; i < kRowPack; ++i) function(i);
   }
 
   template <class Predicate>
@@ -202,10 +219,8 @@ class RowItems {
 
   template <class Value>
   [[nodiscard]] __device__ Cursor<Value> cursor(Rows::Role role, int pack) const {
-    const int64_t stride = plan_.row.strides[role];
     const int64_t position = position_ + (pack * kRowPack << plan_.log_lanes);
-    return {static_cast<Value*>(task_.data[role]) + row_starts_[role] + position * stride,
-            stride << plan_.log_lanes, count_ - pack * kRowPack};
+    return {task_, row_starts_, role, position, count_ - pack * kRowPack};
   }
 
   template <class Value>
@@ -231,37 +246,38 @@ class RowItems {
         to += 2 * kThreads * sizeof(Real) / sizeof(Value);
       }
     };
-    if (plan_.wide) {
+    if (wide_) {
       for_each_cursor([&](auto from) { copy_async(to, reinterpret_cast<Wide<Value>*>(from.data)); });
     } else {
       for_each_cursor([&](auto from) {
-        from.for_each_element([&](int i, Value* value) { copy_async(&(*to)[i], value); });
+        from.for_each_element([&](int i, Value& value) { copy_async(&(*to)[i], &value); });
       });
     }
   }
 
-  // For what is read a pack at a time, so that only the first waits for the device's memory.
+  // Eight neighbouring threads usually share a sector, or two in a wide row, so they take turns.
+  template <class Value>
   __device__ __forceinline__ void prefetch(Rows::Role role) const {
-    const auto from = cursor<Real>(role, 0);
+    const auto from = cursor<Value>(role, 0);
 #pragma unroll 1
-    for (int slot = 0; slot < count_; slot += plan_.wide ? kRowPack : 1) {
-      asm volatile("prefetch.L2 [%0];" ::"l"(from.data + slot * from.step));
+    for (int slot = (wide_ ? threadIdx.x * kRowPack : threadIdx.x) % 8; slot < count_; slot += 8) {
+      prefetch_sector(&from[slot]);
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ Wide<Real> read(const Cursor<Real>& from) const {
-    if (plan_.wide) return *reinterpret_cast<Wide<Real>*>(from.data);
+    if (wide_) return *reinterpret_cast<Wide<Real>*>(from.data);
     Wide<Real> values{};
-    from.for_each_element([&](int i, Real* value) { values[i] = *value; });
+    from.for_each_element([&](int i, Real value) { values[i] = value; });
     return values;
   }
 
   template <class Value>
   __device__ __forceinline__ void write(const Cursor<Value>& to, const Wide<Value>& values) const {
-    if (plan_.wide) {
+    if (wide_) {
       *reinterpret_cast<Wide<Value>*>(to.data) = values;
     } else {
-      to.for_each_element([&](int i, Value* value) { *value = values[i]; });
+      to.for_each_element([&](int i, Value& value) { value = values[i]; });
     }
   }
 
@@ -272,7 +288,9 @@ class RowItems {
   int lane_;
   bool exists_;
   int64_t row_starts_[Rows::kCount];
+  bool wide_ = plan_.wide;
   int64_t position_ = 0;  // Of the first item, in the row.
+  bool has_clipped_ = false;
   int count_ = 0;         // The slots that are filled. It may be negative.
 };
 

@@ -14,7 +14,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "cuda/table.cuh"
+#include "cuda/reduce.cuh"
 #include "launch/rows.h"
 
 namespace toc::cuda {
@@ -25,16 +25,27 @@ inline int tune(const char* name, int fallback) {
 }
 
 inline constexpr int kRowPack = 4;  // Elements in a wide access.
-inline constexpr int kMostColumns = 32;
+inline constexpr int kMostColumns = kWarp;
 
-// Shared memory for a block's items. The smaller size lets more blocks overlap their phases. The
-// larger holds a row of 8,192, and is used where a multiprocessor has room for three.
+// Shared memory for a block's items. The larger size holds a row of 8,192, and is used where a
+// multiprocessor has room for three such blocks.
 inline constexpr int kSmallItemBytes = 32 << 10;
 inline constexpr int kLargeItemBytes = 64 << 10;
 
+// The figures below are times on an H100, as multiples of the memory floor.
+
+// Rows that cannot be read in packs go to the short kernel up to here. At 30: 1.4 against 1.7.
+inline constexpr int kMostShortLength = 32;
+inline constexpr int kShortStrips = 8;  // For each block. At length 2: 1.65, against 1.79 with 2.
+// A larger team waits too long for its slowest member. With 128: 2.7, against 1.9 read twice.
+inline constexpr int kMostResidentTeam = 32;
+inline constexpr int kTeams = 16;  // They take turns at the memory. With 4: a third slower.
+// A smaller tensor cannot fill the device, and is quickest with as many threads as it can use.
+inline constexpr int64_t kLargeTensor = 1 << 19;
+
 // Tensors with equal shapes of launch can share one.
 struct RowLaunch {
-  int item_bytes;
+  int item_bytes;  // Zero for the kernel of short rows.
   int team;
 
   auto operator<=>(const RowLaunch&) const = default;
@@ -54,12 +65,13 @@ struct PlannedRows {
     uint8_t log_lanes;
     uint8_t log_columns;
     uint8_t packs;  // That each thread holds.
+    uint8_t strips;  // That each block takes in turn.
     bool wide;
     int32_t batches;
   };
 
   static int64_t tiles(const Task<PlannedRows>& task, const Dim<Rows::kCount>* /*dims*/) {
-    return ceil_div(task.numel, kThreads >> task.per_tensor.log_lanes);
+    return ceil_div(task.numel, (kThreads >> task.per_tensor.log_lanes) * task.per_tensor.strips);
   }
 };
 
@@ -89,32 +101,36 @@ inline uint8_t log2_of(int power) {
   return static_cast<uint8_t>(std::countr_zero(static_cast<unsigned>(power)));
 }
 
+// Many packs for each thread repay its set-up, but a row's lanes should fill a sector together.
+inline int64_t wanted_lanes(int64_t row_packs, int packs_each, int columns) {
+  const int for_sectors = row_packs < 4 ? 1 : row_packs <= 8 ? 2 : 4;
+  return std::max<int64_t>(ceil_div(row_packs, packs_each), for_sectors / columns);
+}
+
 // `capacity()` is slow, and is asked only about long rows.
 template <class T, class Capacity>
 RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const Capacity& capacity) {
   constexpr int kBytesPerPack = kThreads * kRowPack * 2 * sizeof(RealOf<T>);
   const int64_t length = task.per_tensor.size;
   const int64_t row_packs = ceil_div(length, kRowPack);
+  const bool is_large = length * task.numel >= kLargeTensor;
   const bool wide = has_wide_rows<T>(task, dims);
-  const int columns = power_of_two(interleaved_rows(task, dims), length > 256 ? tune("T_COLUMNS", 32) : 32);
-
-  // More packs for each thread repay its set-up. But the lanes of one access should fill a 32-byte
-  // sector, and a tensor that cannot fill the device is quickest with the most threads.
-  const int sector_lanes = wide ? tune("T_WIDE_LANES", 2) : std::max(tune("T_LANES", 8) / columns, 1);
-  const int wanted_packs = length * task.numel < (1 << 19) ? 1 : tune("T_PACKS", 4) * 4 / sizeof(RealOf<T>);
-  const int lanes = power_of_two(
-      std::max(ceil_div(row_packs, wanted_packs), std::min<int64_t>(sector_lanes, row_packs)),
-      kThreads / columns);
+  const int columns = power_of_two(interleaved_rows(task, dims), kMostColumns);
+  const bool is_short =
+      length <= (wide ? kRowPack : kMostShortLength) && power_of_two(row_packs, kWarp) * columns <= kWarp;
+  const int packs_each = is_large && !is_short ? kLargeItemBytes / kBytesPerPack : 1;
+  const int lanes = power_of_two(wanted_lanes(row_packs, packs_each, columns), kThreads / columns);
   const int64_t lane_packs = ceil_div(row_packs, lanes);
 
-  RowLaunch launch{.item_bytes = kSmallItemBytes, .team = 1};
+  RowLaunch launch{.item_bytes = is_short ? 0 : kSmallItemBytes, .team = 1};
   int64_t chunks = 1;
   if (lane_packs * kBytesPerPack > kSmallItemBytes) {
     const auto [item_bytes, resident_blocks] = capacity();
     chunks = ceil_div(lane_packs, item_bytes / kBytesPerPack);
-    // Several teams take turns at the memory, where one would leave it idle while it waits.
-    const int64_t teams = std::min<int64_t>(ceil_div(task.numel, columns), tune("T_TEAMS", 4));
-    launch = {item_bytes, static_cast<int>(std::clamp<int64_t>(resident_blocks / teams, 1, chunks))};
+    const int64_t teams = std::min<int64_t>(ceil_div(task.numel, columns), kTeams);
+    const int64_t most = std::max<int64_t>(resident_blocks / teams, 1);
+    const bool stays = chunks <= std::min(tune("T_STAYS", kMostResidentTeam), resident_blocks);
+    launch = {item_bytes, static_cast<int>(stays ? chunks : std::min(chunks, most))};
   }
   const int64_t batches = ceil_div(chunks, launch.team);
   return {launch,
@@ -122,6 +138,7 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
            .log_lanes = log2_of(lanes),
            .log_columns = log2_of(columns),
            .packs = static_cast<uint8_t>(ceil_div(lane_packs, batches * launch.team)),
+           .strips = static_cast<uint8_t>(is_short && is_large ? kShortStrips : 1),
            .wide = wide,
            .batches = static_cast<int32_t>(batches)}};
 }

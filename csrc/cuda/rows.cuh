@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "cuda/reduce.cuh"
 #include "cuda/row_items.cuh"
 #include "cuda/row_totals.cuh"
+#include "cuda/short_rows.cuh"
 
 namespace toc::cuda {
 
@@ -15,14 +15,11 @@ __device__ __forceinline__ void solve_strip(const typename Rule::Options& option
                                             const Dim<Rows::kCount>* dims, int64_t strip,
                                             Team<typename Rule::Solver>& team) {
   const auto& plan = task.per_tensor;
-  const int log_span = plan.log_lanes + plan.log_columns;
-  const RowThreads threads{.columns = 1 << plan.log_columns, .span = 1 << log_span};
-  const int64_t index =
-      strip * (kThreads >> plan.log_lanes) + (threadIdx.x >> log_span << plan.log_columns) + threads.column();
+  const RowThreads threads(plan);
+  const int64_t index = threads.row(strip);
   using Solver = Rule::Solver;
   const Solver solver(options, plan.row.size);
-  RowItems<Rule> items(options, solver, task, dims, index,
-                               (threadIdx.x & (threads.span - 1)) >> plan.log_columns);
+  RowItems<Rule> items(options, solver, task, dims, index, threads.lane());
 
   // The last pass writes. Each runs against the one before, whose last batch is still here, and
   // whose others may be in the cache.
@@ -55,10 +52,10 @@ __device__ __forceinline__ void solve_strip(const typename Rule::Options& option
 
 // The grid is teams × members.
 template <class Rule, size_t kBytes>
-__global__ void __launch_bounds__(kThreads, sizeof(typename Rule::Solver::Real) == 4 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(typename Rule::Solver::Real) == 4 ? 3 : 2)
     solve_rows(const __grid_constant__ typename Rule::Options options,
-               const __grid_constant__ Table<PlannedRows, kBytes> table, char* scratch) {
-  Team<typename Rule::Solver> team(scratch);
+               const __grid_constant__ Table<PlannedRows, kBytes> table, uint64_t* boards) {
+  Team<typename Rule::Solver> team(boards);
   for (uint32_t index = blockIdx.x; index < table.tile_count; index += gridDim.x) {
     const auto tile = table.find(index);
     solve_strip<Rule>(options, tile.task, tile.dims, tile.index, team);
@@ -72,7 +69,7 @@ RowCapacity row_capacity() {
   int shared_bytes = 0;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
-  const int item_bytes = shared_bytes > 3 * kLargeItemBytes && tune("T_LARGE", 1) ? kLargeItemBytes : kSmallItemBytes;
+  const int item_bytes = shared_bytes > 3 * kLargeItemBytes ? kLargeItemBytes : kSmallItemBytes;
   int blocks = INT_MAX;
   const auto prepare = [&](auto kernel) {
     int resident = 0;
@@ -98,6 +95,10 @@ void for_each_row(const Context& context, const typename Rule::Options& options,
   for (const auto& entry : cuda::plan_launches<typename Rule::Storage::Stored>(batch, capacity)) {
     const cuda::RowLaunch& shape = entry.first;
     cuda::for_each_table<cuda::PlannedRows>(entry.second, [&](const auto& table) {
+      if (shape.item_bytes == 0) {
+        cuda::solve_short_rows<Rule><<<table.tile_count, cuda::kThreads, 0, stream>>>(options, table);
+        return;
+      }
       cudaLaunchAttribute cooperative{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
       cudaLaunchConfig_t config{.gridDim = table.tile_count,
                                 .blockDim = cuda::kThreads,
@@ -105,14 +106,14 @@ void for_each_row(const Context& context, const typename Rule::Options& options,
                                 .stream = stream,
                                 .attrs = &cooperative,
                                 .numAttrs = shape.team > 1 ? 1U : 0U};
-      char* scratch = nullptr;
+      uint64_t* boards = nullptr;
       if (shape.team > 1) {
         const int teams = std::min<int>(capacity().resident_blocks / shape.team, table.tile_count);
         config.gridDim = dim3(teams, shape.team);
-        scratch = cuda::Team<typename Rule::Solver>::prepare(teams, shape.team, allocate, stream);
+        boards = cuda::Team<typename Rule::Solver>::blank_boards(config.gridDim, allocate, stream);
       }
       cuda::check(cudaLaunchKernelEx(&config, cuda::solve_rows<Rule, sizeof(table.bytes)>, options,
-                                     table, scratch));
+                                     table, boards));
     });
   }
 }

@@ -184,6 +184,7 @@ void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const T
                                   .floor = static_cast<Real>(floor),
                                   .p_minus_one = narrowed(p - 1),
                                   .l1 = narrowed(l1),
+.least_positive = kLeastPositive<T>,
                                   .map = info.map};
     if (simplex_dim) {
       step_rows<T>(scope.context, options, rows_along(*simplex_dim, lists, positions),

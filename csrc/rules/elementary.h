@@ -1,6 +1,7 @@
 // Exponentials and logarithms without branches or calls, so that the CPU's loops vectorise.
 #pragma once
 
+#include <bit>
 #include <numbers>
 
 #include "rules/numeric.h"
@@ -9,6 +10,12 @@ namespace toc {
 
 template <class Real>
 inline constexpr Real kLeastNormal = std::numeric_limits<Real>::min();
+
+// That T can hold, and that is normal in the type of the arithmetic.
+template <class T>
+inline constexpr RealOf<T> kLeastPositive = kLeastNormal<RealOf<T>>;
+template <>
+inline constexpr float kLeastPositive<Half> = 0x1p-24F;
 
 template <class T>
 inline constexpr RealOf<T> kLargest = std::numeric_limits<T>::max();
@@ -50,7 +57,7 @@ TOC_INLINE Real limited(Real value, Real limit) {
     return value;
   }
 #endif
-  return choose(std::abs(value) > limit, std::copysign(limit, value), value);
+  return std::copysign(at_most(std::abs(value), limit), value);
 }
 
 // Turns an overflow into the largest finite number.
@@ -89,14 +96,26 @@ struct Format {
 template <class Real>
 inline constexpr Real kExpRange = (Format<Real>::kBias - 2) * std::numbers::ln2_v<Real>;
 
-// The sum of Series::at(i)·xⁱ⁻ᶠⁱʳˢᵗ, for i from kFirst to kLast.
-template <class Series, int kFirst, int kLast, class Real>
-TOC_INLINE Real horner(Real x) {
-  constexpr auto kCoefficient = static_cast<Real>(Series::at(kFirst));
-  if constexpr (kFirst == kLast) {
+template <int kPower, class Real>
+TOC_INLINE Real by_squaring(Real x) {
+  if constexpr (kPower == 1) {
+    return x;
+  } else {
+    return by_squaring<kPower / 2>(x * x);
+  }
+}
+
+// kTerms terms of a power series from kFirst on, divided by the first one's power of x. Estrin's
+// scheme has half the depth of Horner's, and the CPU's loops are bound by that depth.
+template <class Series, int kFirst, int kTerms, class Real>
+TOC_INLINE Real series(Real x) {
+  if constexpr (kTerms == 1) {
+    constexpr auto kCoefficient = static_cast<Real>(Series::at(kFirst));
     return kCoefficient;
   } else {
-    return kCoefficient + x * horner<Series, kFirst + 1, kLast>(x);
+    constexpr int kHalf = static_cast<int>(std::bit_floor(unsigned{kTerms - 1}));
+    return series<Series, kFirst, kHalf>(x) +
+           by_squaring<kHalf>(x) * series<Series, kFirst + kHalf, kTerms - kHalf>(x);
   }
 }
 
@@ -129,7 +148,7 @@ TOC_INLINE Real exponential(Real t) {
     return fraction * power;
   }
 #endif
-  return horner<ExpSeries, 0, F::kSingle ? 7 : 13>(rest) * power;
+  return (1 + (rest + rest * rest * series<ExpSeries, 2, F::kSingle ? 6 : 12>(rest))) * power;
 }
 
 // x·exp(t) for any t. It overflows to infinity and underflows to zero.
@@ -158,17 +177,20 @@ TOC_INLINE Real logarithm(Real x) {
   const auto near_one = bit_cast<Real>((bits & ((Bits{1} << F::kFractionBits) - 1)) + low);
   const Real s = (near_one - 1) / (near_one + 1);
   const Real result =
-      twos * std::numbers::ln2_v<Real> + 2 * s * horner<AtanhSeries, 0, F::kSingle ? 4 : 10>(s * s);
+      twos * std::numbers::ln2_v<Real> + 2 * s * series<AtanhSeries, 0, F::kSingle ? 5 : 11>(s * s);
   return choose(x > 0, result, x - Real(INFINITY));
 }
 
 // log(1 + x) for x of at least −1, accurate for a small x too.
 template <class Real>
 TOC_INLINE Real log_one_plus(Real x) {
-#ifdef __CUDA_ARCH__
-  if constexpr (Format<Real>::kSingle) return log1pf(x);
-#endif
   const Real sum = 1 + x;
+#ifdef __CUDA_ARCH__
+  if constexpr (Format<Real>::kSingle) {
+    const Real s = x * reciprocal(2 + x);
+    return std::abs(x) < Real(0.25) ? 2 * s * series<AtanhSeries, 0, 4>(s * s) : logarithm(sum);
+  }
+#endif
   const Real rounded_away = x - (sum - 1);
   return logarithm(sum) + rounded_away / (sum + kLeastNormal<Real>);
 }

@@ -117,20 +117,24 @@ class MirrorDescent(ElementwiseOptimizer):
         """Updates every parameter that has a gradient, and returns the closure's loss."""
         loss = evaluate(closure)
         batches = self._prepare(None)
-        fused = [batch for batch in batches if not maps.is_custom(batch.group)]
-        if len(fused) == len(batches):
-            self._apply_to(fused, _apply, None)
+        for batch in batches:
+            if maps.is_custom(batch.group):
+                self._step_with_custom_maps(batches)
+                break
         else:
-            self._step_with_custom_maps(batches, fused)
+            self._apply_to(batches, _apply, None)
         return loss
 
     @torch.no_grad()
-    def _step_with_custom_maps(self, batches: list[Batch], fused: list[Batch]) -> None:
+    def _step_with_custom_maps(self, batches: list[Batch]) -> None:
         self._check_batch(batches[0], None)
-        writes = []
+        fused, writes = [], []
         for batch in batches:
-            for param in batch.params if maps.is_custom(batch.group) else ():
-                writes += custom.propose(self._name, batch.group, param, self.state[param])
+            if maps.is_custom(batch.group):
+                for param in batch.params:
+                    writes += custom.propose(self._name, batch.group, param, self.state[param])
+            else:
+                fused.append(batch)
         self._apply_to(fused, _apply, None)
         for target, value in writes:
             target.copy_(value)
@@ -157,8 +161,9 @@ class MirrorDescent(ElementwiseOptimizer):
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
         # All state here is optional, so a foreign checkpoint shows only by what else it holds.
+        known = {"step", COMPENSATION, *STATE_NAMES.optional}  # Wrappers may count steps.
         for position, param in enumerate(all_params(self.param_groups)):
-            if foreign := state.get(param, {}).keys() - {COMPENSATION, *STATE_NAMES.optional}:
+            if foreign := state.get(param, {}).keys() - known:
                 raise ValueError(
                     f"{self._name}: the state of parameter {position} has {sorted(foreign)}. Is "
                     "it from another optimizer?"

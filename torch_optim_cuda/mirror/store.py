@@ -15,7 +15,10 @@ from .maps import MAPS, is_custom, traits_of
 STATE_NAMES = StateNames(
     counters=(),
     moments=(),
-    optional=(MOMENTUM, *sorted({traits.remainder for traits in MAPS.values() if traits.remainder})),
+    optional=(
+        MOMENTUM,
+        *sorted({traits.remainder for traits in MAPS.values() if traits.remainder}),
+    ),
 )
 
 
@@ -40,7 +43,7 @@ class MirrorStore(Store):
 
     def _names_for(self, group: Group) -> StateNames:
         names = (MOMENTUM if _has_momentum(group) else None, traits_of(group).remainder)
-        # Python writes a custom map's state, and Inductor miscompiles writes to views of one buffer.
+        # Python writes a custom map's state, and Inductor mishandles views of one buffer.
         return self.names._replace(moments=tuple(filter(None, names)), alone=is_custom(group))
 
     def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[Any]]:

@@ -24,6 +24,7 @@ struct Options {
   Real floor;
   Real p_minus_one;  // Subtracted in double, for a p near 1.
   Real l1;
+  Real least_positive;  // That the parameters' type can hold.
   Map map;
 };
 

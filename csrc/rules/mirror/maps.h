@@ -21,6 +21,7 @@ struct Euclidean {
 template <class T>
 struct Entropy {
   using Real = RealOf<T>;
+  static constexpr bool kIsCostly = true;
   static constexpr Real kLeast = kLeastNormal<Real>;
   static constexpr Real kMost = kLargest<T>;
 
@@ -65,7 +66,6 @@ struct Entropy {
 template <class T>
 struct Barrier {
   using Real = RealOf<T>;
-  static constexpr Real kLeast = std::is_same_v<T, Half> ? 0x1p-24F : kLeastNormal<Real>;
 
   bool is_log;
 
@@ -76,7 +76,7 @@ struct Barrier {
     // A step that would reach the pole goes half way to it.
     const Real denominator = choose(full <= 0, Real(0.5), full);
     const bool fits = !(denominator > kLargest<Real>);  // If not, the 1 is negligible.
-    return between(choose(fits, x, 1) / choose(fits, denominator, -move), kLeast, kLargest<T>);
+    return between(choose(fits, x, 1) / choose(fits, denominator, -move), kLeastPositive<T>, kLargest<T>);
   }
 };
 
@@ -86,6 +86,7 @@ struct Barrier {
 template <class T>
 struct PNorm {
   using Real = RealOf<T>;
+  static constexpr bool kIsCostly = true;
 
   Real power;
   Real inverse_power;
@@ -100,7 +101,7 @@ struct PNorm {
     const Real log_dual = power * logarithm(std::abs(from.x));
     const Real log_move = logarithm(std::abs(move));
     const bool dual_leads = log_dual >= log_move;
-    const Real ratio = exponential(limited(-std::abs(log_dual - log_move), kExpRange<Real>));
+    const Real ratio = exponential<0, /*kRough=*/true>(limited(-std::abs(log_dual - log_move), kExpRange<Real>));
     const Real dual_sign = std::copysign(Real(1), from.x);
     const Real move_sign = std::copysign(Real(1), move);
     const Real log_growth = log_one_plus(dual_sign * move_sign * ratio);
@@ -118,6 +119,7 @@ struct PNorm {
 template <class T>
 struct ElasticNet {
   using Real = RealOf<T>;
+  static constexpr bool kIsCostly = false;
 
   Real l1;
 

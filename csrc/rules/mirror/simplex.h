@@ -6,7 +6,8 @@
 //   terms(row, item, peak)   and two sums.
 //   rebased(sums, from, to)  gives sums that were taken below one peak as if below a higher one.
 //   advance(row, totals, pass)   ends a pass, and is true when the search is over.
-//   result(row, item)        is then the new weight.
+//   share(row, item)         is then the item's term in the weight of the solved row,
+//   result(row, share)       and this its new weight.
 //
 // A NaN in a row reaches its sums, and from there every weight.
 #pragma once
@@ -36,13 +37,16 @@ struct Totals {
   Sums<Real> sums{};
 };
 
-// The names by which the launchers know the types above.
+// What all solvers share.
 template <class Number>
 struct Solver {
   using Real = Number;
   using Options = mirror::Options<Real>;
   using Item = mirror::Item<Real>;
   using Totals = mirror::Totals<Real>;
+
+  // Whether this weight and all above it go into their items as they are.
+  static TOC_INLINE bool is_ordinary(Real x) { return x > kLeastNormal<Real>; }
 };
 
 // What the solvers that iterate share.
@@ -76,6 +80,7 @@ struct Normalisation : Solver<Real> {
     Real peak;
     Real inverse_sum;
     Real log_sum;
+    Real least_share;  // A smaller one may have underflowed, or may give a weight that does.
   };
 
   TOC_INLINE Normalisation(const Options<Real>& /*options*/, Real /*length*/) {}
@@ -101,16 +106,21 @@ struct Normalisation : Solver<Real> {
     row.peak = totals.peak;
     row.inverse_sum = 1 / totals.sums.weight;
     row.log_sum = logarithm(totals.sums.weight * (1 / exponential<kScale>(Real(0))));
+    row.least_share = kLeastNormal<Real> * (2 * totals.sums.weight + kLargestTerm);
     return true;
   }
 
-  // Zero where a product has underflowed, and `settle` has to find the weight.
-  static TOC_INLINE Real result(const Row& row, Item<Real> item) {
-    const Real exponent = item.move - row.peak;
-    const Real term = item.x * scaled_exp(exponent);
-    const Real x = term * row.inverse_sum;
-    const bool lost = exponent < -kDepth || term < kLeastNormal<Real> || x <= kLeastNormal<Real>;
-    return choose(!lost, x, 0);
+  static TOC_INLINE Real share(const Row& row, Item<Real> item) {
+    return terms(row, item, row.peak).weight;
+  }
+
+  // Zero where `settle` has to find the weight.
+  static TOC_INLINE Real result(const Row& row, Real share) {
+    return choose(share < row.least_share, Real(0), unchecked_result(row, share));
+  }
+
+  static TOC_INLINE Real unchecked_result(const Row& row, Real share) {
+    return share * row.inverse_sum;
   }
 
   static TOC_INLINE Point<Real> settle(const Row& row, Item<Real> item, Real result) {
@@ -122,6 +132,8 @@ struct Normalisation : Solver<Real> {
   // The peak may belong to the least weight. Scaled up, the terms that matter are normal even then.
   static constexpr int kScale = (Format<Real>::kBias + 1) / 2;
   static constexpr Real kDepth = kExpRange<Real> + kScale * std::numbers::ln2_v<Real>;
+  // Of an item at that depth or below, in least normal numbers, for a start of up to 2^30.
+  static constexpr Real kLargestTerm = 0x1p32;
 
   static TOC_INLINE Real scaled_exp(Real exponent) {
     // The exponent is at most 0. A bias is divided out with the sum.
@@ -143,6 +155,8 @@ struct Projection : Search<Real> {
   Real length;
 
   TOC_INLINE Projection(const Options<Real>& /*options*/, Real row_length) : length(row_length) {}
+
+  static TOC_INLINE bool is_ordinary(Real /*x*/) { return true; }
 
   static TOC_INLINE Real key(const Row& row, Item<Real> item) {
     return item.move - row.high + item.x - row.low;
@@ -173,8 +187,10 @@ struct Projection : Search<Real> {
     return false;
   }
 
-  static TOC_INLINE Real result(const Row& row, Item<Real> item) {
-    return terms(row, item, 0).weight / row.weight;
+  static TOC_INLINE Real share(const Row& row, Item<Real> item) { return terms(row, item, 0).weight; }
+
+  static TOC_INLINE Real result(const Row& row, Real share) {
+    return share / row.weight;
   }
 
  private:
@@ -204,10 +220,11 @@ struct BarrierMultiplier : Search<Real> {
   };
 
   Real length;
+  Real least;
   bool is_log;
 
   TOC_INLINE BarrierMultiplier(const Options<Real>& o, Real row_length)
-      : length(row_length), is_log(o.map == Map::kLogBarrier) {}
+      : length(row_length), least(o.least_positive), is_log(o.map == Map::kLogBarrier) {}
 
   static TOC_INLINE Item<Real> item(Point<Real> from, Real move) {
     return {at_least(from.x, kLeastNormal<Real>), move};
@@ -251,8 +268,12 @@ struct BarrierMultiplier : Search<Real> {
     return false;
   }
 
-  [[nodiscard]] TOC_INLINE Real result(const Row& row, Item<Real> item) const {
-    return terms(row, item, 0).weight * row.inverse_weight;
+  [[nodiscard]] TOC_INLINE Real share(const Row& row, Item<Real> item) const {
+    return terms(row, item, 0).weight;
+  }
+
+  [[nodiscard]] TOC_INLINE Real result(const Row& row, Real share) const {
+    return at_least(share * row.inverse_weight, least);
   }
 };
 
@@ -273,13 +294,11 @@ struct Storage {
   Descent<Real> descent;
   Real kept;
   Real uniform;
-  Real least;
 
   TOC_INLINE Storage(const Options<Real>& o, Real length)
       : descent(o),
         kept(1 - o.floor),
-        uniform(o.floor * reciprocal(length)),
-        least(o.map == Map::kLogBarrier || o.map == Map::kReverseKl ? Barrier<T>::kLeast : 0) {}
+        uniform(o.floor * reciprocal(length)) {}
 
   // Both ignore the compensation unless T has 16 bits.
   [[nodiscard]] TOC_INLINE Real weight(T param, const Real& compensation) const {
@@ -291,7 +310,7 @@ struct Storage {
   }
 
   TOC_INLINE void store(Real result, T& param, Real& compensation) const {
-    const Real x = at_least(kept * result + uniform, least);
+    const Real x = kept * result + uniform;
     if constexpr (kIs16Bit<T>) {
       store_weight(x, param, compensation);
     } else {

@@ -36,6 +36,7 @@ struct ClippedStep {
   using Options = mirror::Options<Real>;
   using PerTensor = Nothing;
   static constexpr size_t kSeldom = 3;
+  static constexpr bool kIsCostly = MapOf<T>::kIsCostly;
   static constexpr bool kHasShortcut = requires { &MapOf<T>::shortcut; };
 
   Descent<Real> descent;
