@@ -55,8 +55,18 @@ def test_weight_comes_back_from_underflow(device, dtype, push):
 
 
 # Each shape is taken along every dimension. Together they reach every kind of tile on the CPU, and
-# on CUDA rows for one thread, a warp, a block and a team, both wide and not.
-SHAPES = [(1, 1), (700, 2), (300, 64), (3, 37, 50), (2, 1001), (9, 4100), (2, 20_000), (8200, 33)]
+# on CUDA rows for one thread, a warp, a block and a team, by each way of reading.
+SHAPES = [
+    (1, 1),
+    (700, 2),
+    (300, 64),
+    (3, 37, 50),
+    (5, 41, 12),
+    (2, 1001),
+    (9, 4100),
+    (2, 20_000),
+    (8200, 33),
+]
 
 
 def assert_solves(mirror_map, x, step, dim, result):
@@ -90,7 +100,14 @@ def test_any_length_along_any_dimension(device, mirror_map, shape):
 @every_simplex_map
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((2**24,), 0), ((5, 3_000_001), 1), ((70_000, 130), 0), ((2**22, 3), 0), ((700, 9000), 1)],
+    [
+        ((2**24,), 0),
+        ((5, 3_000_001), 1),
+        ((70_000, 130), 0),
+        ((40_000, 132), 0),
+        ((2**22, 3), 0),
+        ((700, 9000), 1),
+    ],
     ids=str,
 )
 def test_rows_that_outgrow_a_team(mirror_map, shape, dim):

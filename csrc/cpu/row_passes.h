@@ -240,8 +240,8 @@ class Passes {
     for (int begin = 0; begin < piece_.length; begin += kRun) {
       walk_across(0, 1, [&](int index, int /*i*/) { run.weights[index] = run.slopes[index] = 0; });
       walk_across(begin, std::min(begin + kRun, piece_.length), [&](int index, int i) {
-        const auto terms =
-            solver.terms(searches.rows[index], {tile.weights[i], tile.moves[i]}, totals.peaks[index]);
+        const auto terms = solver.terms(searches.rows[index], {tile.weights[i], tile.moves[i]},
+                                        totals.peaks[index]);
         if constexpr (Solver::kOnePass) tile.spare[i] = terms.weight;
         run.weights[index] += terms.weight;
         run.slopes[index] += terms.slope;
@@ -261,7 +261,8 @@ class Passes {
       function(row, i, Item{tile.weights[i], tile.moves[i]});
     };
     if (!piece_.along) {
-      return walk_across(0, piece_.length, [&](int index, int i) { visit(searches.rows[index], i); });
+      return walk_across(0, piece_.length,
+                         [&](int index, int i) { visit(searches.rows[index], i); });
     }
     const int length = piece_.length;
     for (int index = 0; index < piece_.rows; ++index) {

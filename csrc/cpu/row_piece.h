@@ -33,7 +33,8 @@ struct Piece {
     const int64_t length = task.per_tensor.size;
     const int64_t interleaved = interleaved_rows(task, dims);
     // Along a row, each pass ends in a sum over the lanes. Across rows, lanes may be left empty.
-    const bool along = task.numel < kRowLanes / 2 || (interleaved < kRowLanes / 2 && length >= 2 * kRowLanes);
+    const bool along =
+        task.numel < kRowLanes / 2 || (interleaved < kRowLanes / 2 && length / 2 >= kRowLanes);
     // Interleaved rows are read in runs of several cache lines.
     const int64_t wanted = std::max(kShortTileItems / length, std::min<int64_t>(interleaved, 128));
     const int rows = clipped(std::min(along ? wanted : round_up(wanted), task.numel), kMostWidth);
@@ -119,7 +120,8 @@ struct Piece {
       const int count = clipped(run - (first_row + done) % run, rows - done);
       auto* memory = start<Value>(role, first_row + done);
       for (int position = 0; position < length; ++position) {
-        copy_run<kToTile>(tile + position * width + done, memory + position * step, row_step, count);
+        copy_run<kToTile>(tile + position * width + done, memory + position * step, row_step,
+                          count);
       }
       done += count;
     }

@@ -39,7 +39,8 @@ void load_tile(const Options& options, const Piece& piece, bool first, Tile<Real
     const bool has_buffer = piece.task->data[Rows::kBuffer] != nullptr;
     const bool needs_grad = first || !has_buffer;
     const T* params = piece.read(Rows::kParam, reinterpret_cast<T*>(tile.results));
-    const T* grads = needs_grad ? piece.read(Rows::kGrad, reinterpret_cast<T*>(tile.spare)) : params;
+    const T* grads =
+        needs_grad ? piece.read(Rows::kGrad, reinterpret_cast<T*>(tile.spare)) : params;
     const Real* compensations = kIs16Bit<T> ? piece.read(Rows::kCompensation, weights) : weights;
     Real* buffers = has_buffer ? piece.read(Rows::kBuffer, moves) : moves;
 #pragma omp simd

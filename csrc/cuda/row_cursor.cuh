@@ -11,6 +11,13 @@ __device__ __forceinline__ void for_each_slot(const Function& function) {
   for (int i = 0; i < kRowPack; ++i) function(i);
 }
 
+template <class Predicate>
+__device__ __forceinline__ bool any_slot(const Predicate& predicate) {
+  bool found = false;
+  for_each_slot([&](int i) { found |= predicate(i); });
+  return found;
+}
+
 // Points at one pack of an operand.
 template <class Value>
 struct Cursor {

@@ -1,8 +1,8 @@
 // How the threads of the row kernel share a tensor's rows.
 //
 // A block takes a strip of rows. Each row has `lanes` threads, which hold its items in shared
-// memory from the first pass to the last. Where rows interleave in memory, neighbouring threads take
-// neighbouring rows, `columns` of them, so that accesses coalesce along any dimension.
+// memory from the first pass to the last. Where rows interleave in memory, neighbouring threads
+// take neighbouring rows, `columns` of them, so that accesses coalesce along any dimension.
 //
 // Rows that outgrow a block are shared by a team of blocks. Rows that outgrow the team are read
 // again on each pass, a batch at a time.
@@ -13,6 +13,7 @@
 #include <compare>
 #include <cstdlib>
 #include <map>
+#include <span>
 
 #include "cuda/reduce.cuh"
 #include "launch/rows.h"
@@ -37,8 +38,8 @@ inline constexpr int kLargeItemBytes = 64 << 10;
 // Rows that cannot be read in packs go to the short kernel up to here. At 30: 1.4 against 1.7.
 inline constexpr int kMostShortLength = 32;
 inline constexpr int kShortStrips = 8;  // For each block. At length 2: 1.65, against 1.79 with 2.
-// A larger team waits too long for its slowest member. With 128: 2.7, against 1.9 read twice.
-inline constexpr int kMostResidentTeam = 32;
+// A larger team waits too long for its slowest member. With 128: 2.2, against 2.0 read twice.
+inline constexpr int kMostResidentTeam = 64;
 inline constexpr int kTeams = 16;  // They take turns at the memory. With 4: a third slower.
 // A smaller tensor cannot fill the device, and is quickest with as many threads as it can use.
 inline constexpr int64_t kLargeTensor = 1 << 19;
@@ -57,6 +58,14 @@ struct RowCapacity {
   int resident_blocks;  // With that much memory each.
 };
 
+// How a thread's elements are read. Single reads pass through the L1 cache, of which the items
+// leave little.
+enum class Reads : uint8_t {
+  kSingle,
+  kWide,   // Its packs are runs in the row. These are also written whole.
+  kQuads,  // Four threads of neighbouring rows read runs across them, and then swap.
+};
+
 struct PlannedRows {
   using Operands = Rows::Operands;
 
@@ -64,9 +73,9 @@ struct PlannedRows {
     Rows::PerTensor row;
     uint8_t log_lanes;
     uint8_t log_columns;
-    uint8_t packs;  // That each thread holds.
+    uint8_t packs;   // That each thread holds.
     uint8_t strips;  // That each block takes in turn.
-    bool wide;
+    Reads reads;
     int32_t batches;
   };
 
@@ -80,17 +89,32 @@ struct RowPlan {
   PlannedRows::PerTensor per_tensor;
 };
 
-// Whether every row of every operand is a run of whole, aligned packs.
+// Whether every operand is made of whole, aligned packs along `run`, a dimension of the task.
 template <class T>
-bool has_wide_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims) {
-  const auto whole = [](int64_t elements) { return elements % kRowPack == 0; };
-  bool wide = whole(task.per_tensor.size) && (task.rank > 0 || task.numel == 1);
-  for (int role = 0; wide && role < Rows::kCount; ++role) {
-    const size_t bytes = role <= Rows::kGrad ? sizeof(T) : sizeof(RealOf<T>);
-    wide = task.per_tensor.strides[role] == 1 && is_aligned(task.data[role], kRowPack * bytes) &&
-           std::all_of(dims, dims + task.rank, [&](auto& dim) { return whole(dim.strides[role]); });
+bool has_packs_along(const Dim<Rows::kCount>& run, const Task<Rows>& task,
+                     std::span<const Dim<Rows::kCount>> dims) {
+  for (int role = 0; role < Rows::kCount; ++role) {
+    const auto fits = [&](const Dim<Rows::kCount>& dim) {
+      return &dim == &run ? dim.strides[role] == 1 && dim.size % kRowPack == 0
+                          : dim.size == 1 || dim.strides[role] % kRowPack == 0;
+    };
+    const size_t bytes = kRowPack * (role <= Rows::kGrad ? sizeof(T) : sizeof(RealOf<T>));
+    if (!is_aligned(task.data[role], bytes) || !fits(task.per_tensor) ||
+        !std::ranges::all_of(dims, fits)) {
+      return false;
+    }
   }
-  return wide;
+  return true;
+}
+
+template <class T>
+Reads choose_reads(const Task<Rows>& task, const Dim<Rows::kCount>* walk) {
+  Dim<Rows::kCount> consecutive{.size = task.numel, .strides = {}};
+  std::ranges::fill(consecutive.strides, 1);
+  const std::span dims(task.rank == 0 ? &consecutive : walk, std::max(task.rank, 1));
+  if (has_packs_along<T>(task.per_tensor, task, dims)) return Reads::kWide;
+  const bool quads = interleaved_rows(task, walk) > 1 && has_packs_along<T>(dims[0], task, dims);
+  return quads && tune("T_QUAD", 1) ? Reads::kQuads : Reads::kSingle;
 }
 
 inline int power_of_two(int64_t wanted, int most) {
@@ -114,10 +138,10 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
   const int64_t length = task.per_tensor.size;
   const int64_t row_packs = ceil_div(length, kRowPack);
   const bool is_large = length * task.numel >= kLargeTensor;
-  const bool wide = has_wide_rows<T>(task, dims);
+  const Reads reads = choose_reads<T>(task, dims);
   const int columns = power_of_two(interleaved_rows(task, dims), kMostColumns);
-  const bool is_short =
-      length <= (wide ? kRowPack : kMostShortLength) && power_of_two(row_packs, kWarp) * columns <= kWarp;
+  const bool is_short = length <= (reads == Reads::kWide ? kRowPack : kMostShortLength) &&
+                        power_of_two(row_packs, kWarp) * columns <= kWarp;
   const int packs_each = is_large && !is_short ? kLargeItemBytes / kBytesPerPack : 1;
   const int lanes = power_of_two(wanted_lanes(row_packs, packs_each, columns), kThreads / columns);
   const int64_t lane_packs = ceil_div(row_packs, lanes);
@@ -125,11 +149,15 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
   RowLaunch launch{.item_bytes = is_short ? 0 : kSmallItemBytes, .team = 1};
   int64_t chunks = 1;
   if (lane_packs * kBytesPerPack > kSmallItemBytes) {
-    const auto [item_bytes, resident_blocks] = capacity();
+    auto [item_bytes, resident_blocks] = capacity();
+    if (reads == Reads::kSingle && lane_packs * kBytesPerPack > item_bytes) {
+      item_bytes = std::min(item_bytes, tune("T_SINGLE", 48) << 10);
+    }
     chunks = ceil_div(lane_packs, item_bytes / kBytesPerPack);
+    if (chunks == 1) item_bytes = static_cast<int>(lane_packs * kBytesPerPack);
     const int64_t teams = std::min<int64_t>(ceil_div(task.numel, columns), kTeams);
     const int64_t most = std::max<int64_t>(resident_blocks / teams, 1);
-    const bool stays = chunks <= std::min(tune("T_STAYS", kMostResidentTeam), resident_blocks);
+    const bool stays = chunks <= std::min(kMostResidentTeam, resident_blocks);
     launch = {item_bytes, static_cast<int>(stays ? chunks : std::min(chunks, most))};
   }
   const int64_t batches = ceil_div(chunks, launch.team);
@@ -139,7 +167,7 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
            .log_columns = log2_of(columns),
            .packs = static_cast<uint8_t>(ceil_div(lane_packs, batches * launch.team)),
            .strips = static_cast<uint8_t>(is_short && is_large ? kShortStrips : 1),
-           .wide = wide,
+           .reads = reads,
            .batches = static_cast<int32_t>(batches)}};
 }
 

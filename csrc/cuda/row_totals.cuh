@@ -67,7 +67,7 @@ struct RowThreads {
 
 template <class Solver>
 __device__ Solver::Totals merge_lanes(const Solver& solver, const RowThreads& threads,
-                                    typename Solver::Totals own) {
+                                      typename Solver::Totals own) {
   using Real = Solver::Real;
   __shared__ Real of_warp[3][kThreads];
   if (threads.span == threads.columns) return own;

@@ -96,10 +96,12 @@ void for_each_row(const Context& context, const typename Rule::Options& options,
     const cuda::RowLaunch& shape = entry.first;
     cuda::for_each_table<cuda::PlannedRows>(entry.second, [&](const auto& table) {
       if (shape.item_bytes == 0) {
-        cuda::solve_short_rows<Rule><<<table.tile_count, cuda::kThreads, 0, stream>>>(options, table);
+        cuda::solve_short_rows<Rule>
+            <<<table.tile_count, cuda::kThreads, 0, stream>>>(options, table);
         return;
       }
-      cudaLaunchAttribute cooperative{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
+      cudaLaunchAttribute cooperative{.id = cudaLaunchAttributeCooperative,
+                                      .val = {.cooperative = 1}};
       cudaLaunchConfig_t config{.gridDim = table.tile_count,
                                 .blockDim = cuda::kThreads,
                                 .dynamicSmemBytes = static_cast<size_t>(shape.item_bytes),

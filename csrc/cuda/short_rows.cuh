@@ -89,7 +89,9 @@ __device__ __forceinline__ void solve_short_row(const Solver& solver, const Stor
     storage.store(result, params[i], compensations[i]);
   });
   if constexpr (kIs16Bit<T>) {
-    state(Rows::kCompensation).for_each_element([&](int i, Real& kept) { kept = compensations[i]; });
+    state(Rows::kCompensation).for_each_element([&](int i, Real& kept) {
+      kept = compensations[i];
+    });
   }
 }
 

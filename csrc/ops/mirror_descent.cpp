@@ -178,14 +178,14 @@ void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const T
       return static_cast<Real>(std::min<double>(value, kLargest<Real>));
     };
     const mirror::Options<Real> options{.lr = lr.scalar<Real>(),
-                                  .momentum = momentum.scalar<Real>(),
-                                  .weight_decay = narrowed(weight_decay),
-                                  .grad_sign = static_cast<Real>(maximize ? -1 : 1),
-                                  .floor = static_cast<Real>(floor),
-                                  .p_minus_one = narrowed(p - 1),
-                                  .l1 = narrowed(l1),
-.least_positive = kLeastPositive<T>,
-                                  .map = info.map};
+                                        .momentum = momentum.scalar<Real>(),
+                                        .weight_decay = narrowed(weight_decay),
+                                        .grad_sign = static_cast<Real>(maximize ? -1 : 1),
+                                        .floor = static_cast<Real>(floor),
+                                        .p_minus_one = narrowed(p - 1),
+                                        .l1 = narrowed(l1),
+                                        .least_positive = kLeastPositive<T>,
+                                        .map = info.map};
     if (simplex_dim) {
       step_rows<T>(scope.context, options, rows_along(*simplex_dim, lists, positions),
                    call.device());

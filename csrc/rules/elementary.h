@@ -88,7 +88,7 @@ struct Format {
   // From here to twice this, the low bits of a number are its distance from here.
   static constexpr Real kIntegers = Bits{1} << kFractionBits;
   // ln 2 in two parts. The first is short, so its product with an exponent is exact.
-  static constexpr Real kLn2High = 0x1.62ep-1;
+  static constexpr Real kLn2High = 0x1.62ep-1;  // NOLINT(modernize-use-std-numbers)
   static constexpr Real kLn2Low = 3.1946184945309417232e-5;
 };
 

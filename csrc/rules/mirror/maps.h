@@ -46,7 +46,8 @@ struct Entropy {
     const bool in_range = std::abs(exponent) < kExpRange<Real> && size > kLeast && size < kMost;
     if (kBranchesPay && in_range) return {std::copysign(size, from.x), 0};
     const Point<Real> to = by_logarithms(std::abs(from.x), exponent);
-    return {std::copysign(choose(in_range, size, to.x), from.x), choose(!in_range, to.remainder, 0)};
+    return {std::copysign(choose(in_range, size, to.x), from.x),
+            choose(!in_range, to.remainder, 0)};
   }
 
   // size·exp(exponent), for any exponent. The logarithm costs it a digit or two.
@@ -76,7 +77,8 @@ struct Barrier {
     // A step that would reach the pole goes half way to it.
     const Real denominator = choose(full <= 0, Real(0.5), full);
     const bool fits = !(denominator > kLargest<Real>);  // If not, the 1 is negligible.
-    return between(choose(fits, x, 1) / choose(fits, denominator, -move), kLeastPositive<T>, kLargest<T>);
+    return between(choose(fits, x, 1) / choose(fits, denominator, -move), kLeastPositive<T>,
+                   kLargest<T>);
   }
 };
 
@@ -101,7 +103,8 @@ struct PNorm {
     const Real log_dual = power * logarithm(std::abs(from.x));
     const Real log_move = logarithm(std::abs(move));
     const bool dual_leads = log_dual >= log_move;
-    const Real ratio = exponential<0, /*kRough=*/true>(limited(-std::abs(log_dual - log_move), kExpRange<Real>));
+    const Real ratio =
+        exponential<0, /*kRough=*/true>(limited(-std::abs(log_dual - log_move), kExpRange<Real>));
     const Real dual_sign = std::copysign(Real(1), from.x);
     const Real move_sign = std::copysign(Real(1), move);
     const Real log_growth = log_one_plus(dual_sign * move_sign * ratio);
@@ -110,7 +113,8 @@ struct PNorm {
     const Real x = choose(move == 0, from.x, limited(moved, kLargest<T>));
     const bool underflows = std::abs(x) < kLeastNormal<Real>;
     if (kBranchesPay && !underflows) return {x, 0};
-    return {choose(!underflows, x, 0), choose(underflows, times_exp(dual_sign, log_dual) + move, 0)};
+    return {choose(!underflows, x, 0),
+            choose(underflows, times_exp(dual_sign, log_dual) + move, 0)};
   }
 };
 

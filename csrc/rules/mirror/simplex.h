@@ -187,11 +187,11 @@ struct Projection : Search<Real> {
     return false;
   }
 
-  static TOC_INLINE Real share(const Row& row, Item<Real> item) { return terms(row, item, 0).weight; }
-
-  static TOC_INLINE Real result(const Row& row, Real share) {
-    return share / row.weight;
+  static TOC_INLINE Real share(const Row& row, Item<Real> item) {
+    return terms(row, item, 0).weight;
   }
+
+  static TOC_INLINE Real result(const Row& row, Real share) { return share / row.weight; }
 
  private:
   static constexpr int kMostLeaps = 8;  // Unlike Newton's steps, they are not sure to converge.
@@ -296,9 +296,7 @@ struct Storage {
   Real uniform;
 
   TOC_INLINE Storage(const Options<Real>& o, Real length)
-      : descent(o),
-        kept(1 - o.floor),
-        uniform(o.floor * reciprocal(length)) {}
+      : descent(o), kept(1 - o.floor), uniform(o.floor * reciprocal(length)) {}
 
   // Both ignore the compensation unless T has 16 bits.
   [[nodiscard]] TOC_INLINE Real weight(T param, const Real& compensation) const {
