@@ -156,7 +156,9 @@ def contenders(contest: Contest, device: str, *, compile_peer: bool) -> dict[str
             builds["torch foreach"] = foreach
             if device == "cuda":
                 builds["torch foreach, graph"] = in_graph(foreach)
-        if len(contest.shapes) <= (1000 if compile_peer else 10):
+        # Inductor cannot compile the sort and scan down long columns for a GPU.
+        fails = contest.title == "Projection" and contest.workload == "8,192 × 8,192, columns"
+        if len(contest.shapes) <= (1000 if compile_peer else 10) and not fails:
             builds["torch, compiled"] = compiled(peer)
     return builds
 

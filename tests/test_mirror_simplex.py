@@ -55,7 +55,7 @@ def test_weight_comes_back_from_underflow(device, dtype, push):
 
 
 # Each shape is taken along every dimension. Together they reach every kind of tile on the CPU, and
-# on CUDA rows for one thread, a warp, a block and a team, by each way of reading.
+# on CUDA rows for one thread, a warp, a block and a team, both wide and not.
 SHAPES = [
     (1, 1),
     (700, 2),
@@ -104,7 +104,6 @@ def test_any_length_along_any_dimension(device, mirror_map, shape):
         ((2**24,), 0),
         ((5, 3_000_001), 1),
         ((70_000, 130), 0),
-        ((40_000, 132), 0),
         ((2**22, 3), 0),
         ((700, 9000), 1),
     ],

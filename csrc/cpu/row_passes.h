@@ -179,7 +179,7 @@ class Passes {
         weights = padded[0];
         moves = padded[1];
       }
-#pragma omp simd simdlen(16)
+#pragma omp simd
       for (int lane = 0; lane < kRowLanes; ++lane) {
         function(lane, first + lane, weights[lane], moves[lane]);
       }
@@ -220,7 +220,7 @@ class Passes {
   void walk_across(int begin, int end, const Function& function) const {
     const int width = whole_vectors(piece_.width);
     for (int first = begin * width; first < end * width; first += width) {
-#pragma omp simd simdlen(16)
+#pragma omp simd
       for (int index = 0; index < width; ++index) function(index, first + index);
     }
   }
@@ -267,7 +267,7 @@ class Passes {
     const int length = piece_.length;
     for (int index = 0; index < piece_.rows; ++index) {
       const Row row = searches.rows[index];
-#pragma omp simd simdlen(16)
+#pragma omp simd
       for (int i = 0; i < whole_vectors(length); ++i) visit(row, index * length + i);
     }
   }

@@ -114,6 +114,8 @@ struct Piece {
       }
       return;
     }
+    // Lanes without a row hold zeros, so that nothing depends on the tile before.
+    if (kToTile && rows < width) std::memset(static_cast<void*>(tile), 0, size() * sizeof(Value));
     const int64_t run = task->rank == 0 ? task->numel : dims->size;
     const int64_t row_step = task->rank == 0 ? 1 : dims->strides[role];
     for (int done = 0; done < rows;) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <tuple>
 
 #include "cpu/isa.h"
@@ -22,29 +21,32 @@ template <class Rule, class... Values>
 TOC_INLINE void apply_to_chunk(const Rule rule, int count, Values*... arrays) {
   if constexpr (Rule::kHasShortcut) {
     if (!holds_for_any(count, [&](int i) { return !rule.is_ordinary(arrays[i]...); })) {
-#pragma omp simd simdlen(16)
+#pragma omp simd
       for (int i = 0; i < count; ++i) rule.shortcut(arrays[i]...);
       return;
     }
   }
-  const auto is_needed = [&] {
-    return holds_for_any(count, [&](int i) { return rule.needs_seldom(arrays[i]...); });
-  };
   // Until an element needs the operand, a buffer stands in for its memory.
   auto*& seldom = std::get<Rule::kSeldom>(std::tie(arrays...));
   auto* const memory = seldom;
   alignas(64) std::remove_reference_t<decltype(*memory)> stand_in[kChunk];
-  if (!is_needed()) {
+  if (!holds_for_any(count, [&](int i) { return rule.needs_seldom(arrays[i]...); })) {
     std::fill_n(stand_in, count, 0);
     seldom = stand_in;
   }
-#pragma omp simd simdlen(16)
-  for (int i = 0; i < count; ++i) rule(arrays[i]...);
-  if (seldom != memory && is_needed()) std::copy_n(stand_in, count, memory);
+  // The narrow type makes the compiler interleave two vectors, which hides their long latencies.
+  uint16_t needed[kChunk];
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    rule(arrays[i]...);
+    needed[i] = static_cast<uint16_t>(rule.needs_seldom(arrays[i]...));
+  }
+  if (seldom != memory && holds_for_any(count, [&](int i) { return needed[i] != 0; })) {
+    std::copy_n(stand_in, count, memory);
+  }
 }
 
-// Only the loops are compiled for each instruction set, which halves the time that these rules take
-// to build.
+// Only the loops are compiled for each instruction set, so that these rules build sooner.
 template <class Rule>
 [[gnu::noinline]] void apply_with_seldom(const typename Rule::Options& options,
                                          const Task<Rule>& task,

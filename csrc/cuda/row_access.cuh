@@ -60,7 +60,6 @@ class RowAccess {
     __pipeline_commit();
     if (has(Rows::kBuffer)) prefetch(Rows::kBuffer);
     __pipeline_wait_prior(0);
-    if (plan_.reads == Reads::kQuads) swap_within_quads();
   }
 
   template <class Value>
@@ -132,12 +131,6 @@ class RowAccess {
     if (wide_) {
       for_each_cursor(
           [&](auto from) { copy_async(to, reinterpret_cast<Wide<Value>*>(from.data)); });
-    } else if (plan_.reads == Reads::kQuads) {
-      const int slot = partner(in_quad());
-      for_each_cursor([&](auto from) {
-        if (slot < from.left)
-          copy_async(to, reinterpret_cast<Wide<Value>*>(&from[slot] - in_quad()));
-      });
     } else {
       for_each_cursor([&](auto from) {
         from.for_each_element([&](int i, Value& value) { copy_async(&(*to)[i], &value); });
@@ -145,38 +138,11 @@ class RowAccess {
     }
   }
 
-  static __device__ int in_quad() { return threadIdx.x % kRowPack; }
-
-  // Pairs each slot with the thread of the quad that stages it. Quads differ in this, so that a
-  // warp's reads fall in different banks.
-  static __device__ int partner(int index) { return index ^ (threadIdx.x / 8 % kRowPack); }
-
-  __device__ __forceinline__ void swap_within_quads() const {
-    const auto collect = [](const auto& own) {
-      auto values = own;
-      constexpr int kToNeighbour = sizeof(Wide<Real>) / sizeof(own);
-      for_each_slot(
-          [&](int i) { values[i] = (&own)[(partner(i) - in_quad()) * kToNeighbour][in_quad()]; });
-      return values;
-    };
-    __syncwarp();
-#pragma unroll 1
-    for (int pack = 0; pack < plan_.packs; ++pack) {
-      const Wide<T> params = collect(staged_params(pack));
-      const Wide<T> grads = collect(staged_grads(pack));
-      const Wide<Real> compensations = collect(moves(pack));
-      __syncwarp();
-      staged_params(pack) = params;
-      staged_grads(pack) = grads;
-      if constexpr (kIs16Bit<T>) moves(pack) = compensations;
-    }
-  }
-
   const Task<PlannedRows>& task_;
   const PlannedRows::PerTensor& plan_;
   int lane_;
   bool exists_;
-  bool wide_ = plan_.reads == Reads::kWide;
+  bool wide_ = plan_.wide;
   int64_t row_starts_[Rows::kCount];
   int64_t position_ = 0;  // Of the first element, in the row.
   int count_ = 0;

@@ -11,19 +11,12 @@
 #include <algorithm>
 #include <bit>
 #include <compare>
-#include <cstdlib>
 #include <map>
-#include <span>
 
 #include "cuda/reduce.cuh"
 #include "launch/rows.h"
 
 namespace toc::cuda {
-
-inline int tune(const char* name, int fallback) {
-  const char* value = getenv(name);
-  return value ? atoi(value) : fallback;
-}
 
 inline constexpr int kRowPack = 4;  // Elements in a wide access.
 inline constexpr int kMostColumns = kWarp;
@@ -38,6 +31,8 @@ inline constexpr int kLargeItemBytes = 64 << 10;
 // Rows that cannot be read in packs go to the short kernel up to here. At 30: 1.4 against 1.7.
 inline constexpr int kMostShortLength = 32;
 inline constexpr int kShortStrips = 8;  // For each block. At length 2: 1.65, against 1.79 with 2.
+// A team that reads single elements needs some L1 cache. At 12,001: 1.56, against 1.66 with 64 KB.
+inline constexpr int kNarrowItemBytes = 56 << 10;
 // A larger team waits too long for its slowest member. With 128: 2.2, against 2.0 read twice.
 inline constexpr int kMostResidentTeam = 64;
 inline constexpr int kTeams = 16;  // They take turns at the memory. With 4: a third slower.
@@ -58,14 +53,6 @@ struct RowCapacity {
   int resident_blocks;  // With that much memory each.
 };
 
-// How a thread's elements are read. Single reads pass through the L1 cache, of which the items
-// leave little.
-enum class Reads : uint8_t {
-  kSingle,
-  kWide,   // Its packs are runs in the row. These are also written whole.
-  kQuads,  // Four threads of neighbouring rows read runs across them, and then swap.
-};
-
 struct PlannedRows {
   using Operands = Rows::Operands;
 
@@ -75,7 +62,7 @@ struct PlannedRows {
     uint8_t log_columns;
     uint8_t packs;   // That each thread holds.
     uint8_t strips;  // That each block takes in turn.
-    Reads reads;
+    bool wide;       // Whether a pack is a run in memory.
     int32_t batches;
   };
 
@@ -89,32 +76,17 @@ struct RowPlan {
   PlannedRows::PerTensor per_tensor;
 };
 
-// Whether every operand is made of whole, aligned packs along `run`, a dimension of the task.
+// Whether every row of every operand is a run of whole, aligned packs.
 template <class T>
-bool has_packs_along(const Dim<Rows::kCount>& run, const Task<Rows>& task,
-                     std::span<const Dim<Rows::kCount>> dims) {
-  for (int role = 0; role < Rows::kCount; ++role) {
-    const auto fits = [&](const Dim<Rows::kCount>& dim) {
-      return &dim == &run ? dim.strides[role] == 1 && dim.size % kRowPack == 0
-                          : dim.size == 1 || dim.strides[role] % kRowPack == 0;
-    };
-    const size_t bytes = kRowPack * (role <= Rows::kGrad ? sizeof(T) : sizeof(RealOf<T>));
-    if (!is_aligned(task.data[role], bytes) || !fits(task.per_tensor) ||
-        !std::ranges::all_of(dims, fits)) {
-      return false;
-    }
+bool has_wide_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims) {
+  const auto whole = [](int64_t elements) { return elements % kRowPack == 0; };
+  bool wide = whole(task.per_tensor.size) && (task.rank > 0 || task.numel == 1);
+  for (int role = 0; wide && role < Rows::kCount; ++role) {
+    const size_t bytes = role <= Rows::kGrad ? sizeof(T) : sizeof(RealOf<T>);
+    wide = task.per_tensor.strides[role] == 1 && is_aligned(task.data[role], kRowPack * bytes) &&
+           std::all_of(dims, dims + task.rank, [&](auto& dim) { return whole(dim.strides[role]); });
   }
-  return true;
-}
-
-template <class T>
-Reads choose_reads(const Task<Rows>& task, const Dim<Rows::kCount>* walk) {
-  Dim<Rows::kCount> consecutive{.size = task.numel, .strides = {}};
-  std::ranges::fill(consecutive.strides, 1);
-  const std::span dims(task.rank == 0 ? &consecutive : walk, std::max(task.rank, 1));
-  if (has_packs_along<T>(task.per_tensor, task, dims)) return Reads::kWide;
-  const bool quads = interleaved_rows(task, walk) > 1 && has_packs_along<T>(dims[0], task, dims);
-  return quads && tune("T_QUAD", 1) ? Reads::kQuads : Reads::kSingle;
+  return wide;
 }
 
 inline int power_of_two(int64_t wanted, int most) {
@@ -138,20 +110,27 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
   const int64_t length = task.per_tensor.size;
   const int64_t row_packs = ceil_div(length, kRowPack);
   const bool is_large = length * task.numel >= kLargeTensor;
-  const Reads reads = choose_reads<T>(task, dims);
+  const bool wide = has_wide_rows<T>(task, dims);
   const int columns = power_of_two(interleaved_rows(task, dims), kMostColumns);
-  const bool is_short = length <= (reads == Reads::kWide ? kRowPack : kMostShortLength) &&
+  const bool is_short = length <= (wide ? kRowPack : kMostShortLength) &&
                         power_of_two(row_packs, kWarp) * columns <= kWarp;
-  const int packs_each = is_large && !is_short ? kLargeItemBytes / kBytesPerPack : 1;
-  const int lanes = power_of_two(wanted_lanes(row_packs, packs_each, columns), kThreads / columns);
+  const auto lanes_with = [&](int item_bytes) {
+    const int packs_each = is_large && !is_short ? item_bytes / kBytesPerPack : 1;
+    return power_of_two(wanted_lanes(row_packs, packs_each, columns), kThreads / columns);
+  };
+  // A row outgrows the device's memory for items only once it spans the block, as teams require.
+  int lanes = lanes_with(kLargeItemBytes);
+  if (ceil_div(row_packs, lanes) * kBytesPerPack > kSmallItemBytes) {
+    lanes = lanes_with(capacity().item_bytes);
+  }
   const int64_t lane_packs = ceil_div(row_packs, lanes);
 
   RowLaunch launch{.item_bytes = is_short ? 0 : kSmallItemBytes, .team = 1};
   int64_t chunks = 1;
   if (lane_packs * kBytesPerPack > kSmallItemBytes) {
     auto [item_bytes, resident_blocks] = capacity();
-    if (reads == Reads::kSingle && lane_packs * kBytesPerPack > item_bytes) {
-      item_bytes = std::min(item_bytes, tune("T_SINGLE", 48) << 10);
+    if (!wide && lane_packs * kBytesPerPack > item_bytes) {
+      item_bytes = std::min(item_bytes, kNarrowItemBytes);
     }
     chunks = ceil_div(lane_packs, item_bytes / kBytesPerPack);
     if (chunks == 1) item_bytes = static_cast<int>(lane_packs * kBytesPerPack);
@@ -167,7 +146,7 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
            .log_columns = log2_of(columns),
            .packs = static_cast<uint8_t>(ceil_div(lane_packs, batches * launch.team)),
            .strips = static_cast<uint8_t>(is_short && is_large ? kShortStrips : 1),
-           .reads = reads,
+           .wide = wide,
            .batches = static_cast<int32_t>(batches)}};
 }
 

@@ -30,7 +30,8 @@ def mirror_descent(
 
     `momentum_buffers` may be empty if `momentum` is 0. The entropy maps, "p_norm" and "elastic_net"
     need `remainders`, which start as zeros; the other maps ignore them. The start is not checked,
-    since that would wait for the GPU: a negative weight under a map for positive ones becomes NaN.
+    since that would wait for the GPU: a negative weight under a map for positive ones becomes NaN,
+    and on a simplex no weight may exceed 1e9 in size.
     """
     _op(
         params,

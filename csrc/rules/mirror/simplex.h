@@ -2,12 +2,15 @@
 //
 // A solver finds it in passes over the row. Its `Row` is the state of the search, and starts as {}.
 //
-//   key(row, item)           a pass takes the largest key, the peak,
-//   terms(row, item, peak)   and two sums.
-//   rebased(sums, from, to)  gives sums that were taken below one peak as if below a higher one.
-//   advance(row, totals, pass)   ends a pass, and is true when the search is over.
-//   share(row, item)         is then the item's term in the weight of the solved row,
-//   result(row, share)       and this its new weight.
+//   key(row, item)              A pass takes the largest key, the peak,
+//   terms(row, item, peak)      and two sums.
+//   rebased(sums, from, to)     Sums that were taken below one peak, as if below a higher one.
+//   advance(row, totals, pass)  Ends a pass, and is true when the search is over.
+//   share(row, item)            Then the item's term in the weight of the solved row,
+//   result(row, share)          and its new weight.
+//
+// With kOnePass, the first pass is the last. With kClips, weights have remainders, and `settle`
+// gives a weight and its remainder wherever `result` is zero or the old weight was clipped.
 //
 // A NaN in a row reaches its sums, and from there every weight.
 #pragma once
