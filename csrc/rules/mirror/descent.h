@@ -57,12 +57,20 @@ class Descent {
 
   // The new momentum buffer, as in torch's SGD. It is finite if the gradient is, and else NaN.
   [[nodiscard]] TOC_INLINE Real direction(Real x, Real grad, Real buffer) const {
-    const Real kept = choose(momentum_ != 0, momentum_ * buffer, 0);
-    return saturated(grad_sign_ * grad + weight_decay_ * x + kept) + 0 * grad;
+    return saturated(unguarded_direction(x, grad, buffer)) + 0 * grad;
   }
 
   // What the step adds to the dual point.
-  [[nodiscard]] TOC_INLINE Real move(Real direction) const { return saturated(-lr_ * direction); }
+  [[nodiscard]] TOC_INLINE Real move(Real direction) const {
+    return saturated(unguarded_move(direction));
+  }
+
+  // The same two, wherever the move comes out finite.
+  [[nodiscard]] TOC_INLINE Real unguarded_direction(Real x, Real grad, Real buffer) const {
+    return grad_sign_ * grad + weight_decay_ * x + choose(momentum_ != 0, momentum_ * buffer, 0);
+  }
+
+  [[nodiscard]] TOC_INLINE Real unguarded_move(Real direction) const { return -lr_ * direction; }
 
  private:
   static TOC_INLINE bool needs_positive(Map map) {

@@ -66,15 +66,16 @@ struct ClippedStep {
   [[nodiscard]] TOC_INLINE bool is_ordinary(T param, T grad, Real buffer, const Real& /*remainder*/,
                                             Compensation... compensation) const {
     const Real x = descent.weight(param, compensation...);
-    return map.is_ordinary(x, descent.move(descent.direction(x, widen(grad), buffer)));
+    const Real direction = descent.unguarded_direction(x, widen(grad), buffer);
+    return map.is_ordinary(x, descent.unguarded_move(direction));
   }
 
   template <class... Compensation>
   TOC_INLINE void shortcut(T& param, T grad, Real& buffer, const Real& /*remainder*/,
                            Compensation&... compensation) const {
     const Real x = descent.weight(param, compensation...);
-    buffer = descent.direction(x, widen(grad), buffer);
-    store_weight(map.shortcut(x, descent.move(buffer)), param, compensation...);
+    buffer = descent.unguarded_direction(x, widen(grad), buffer);
+    store_weight(map.shortcut(x, descent.unguarded_move(buffer)), param, compensation...);
   }
 };
 
