@@ -21,6 +21,7 @@ from benchmarks import (
     chart,
     dense,
     lbfgs,
+    mirror,
     robustness,
     sparse,
     training_step,
@@ -52,6 +53,15 @@ SUITES = {
     "sparse": Suite("Sparse rows", "cuda", lambda _: sparse.measure("cuda"), sparse.table),
     "sparse-cpu": Suite(
         "Sparse rows, on the CPU", "cpu", lambda _: sparse.measure("cpu"), sparse.table
+    ),
+    "mirror": Suite(
+        "Mirror descent",
+        "cuda",
+        lambda args: mirror.measure("cuda", compile_peer=args.compile_peer),
+        mirror.table,
+    ),
+    "mirror-cpu": Suite(
+        "Mirror descent, on the CPU", "cpu", lambda _: mirror.measure("cpu"), mirror.table
     ),
     "training-step": Suite(
         "AdaHessian's whole training step",

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/table.cuh"
+#include "rules/optional_operands.h"
 
 namespace toc::cuda {
 
@@ -106,10 +107,12 @@ struct Elementwise<Rule, std::index_sequence<kIndex...>> {
     void* const data[] = {Kind<kIndex>::locate(options, task.data[kIndex])...};
     [&](Pack<Kind<kIndex>, kWidth>... packs) {
       const Rule rule(options, task.per_tensor);
+      if constexpr (HasSeldomOperand<Rule>) consult_seldom(rule, /*before=*/true, count, packs...);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         if (sizeof...(Totals) == 0 || i < count) rule(packs.vector.values[i]..., totals...);
       }
+      if constexpr (HasSeldomOperand<Rule>) consult_seldom(rule, /*before=*/false, count, packs...);
       (packs.store(data[kIndex], offsets[kIndex], strides[kIndex], count), ...);
     }({options, task.per_tensor, data[kIndex], offsets[kIndex], strides[kIndex], count}...);
   }

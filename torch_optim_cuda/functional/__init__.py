@@ -12,6 +12,7 @@ because passing a tensor costs more than updating a small one.
 from ._adadelta import adadelta
 from ._adahessian import adahessian
 from ._lbfgs import lbfgs_direction
+from ._mirror_descent import mirror_descent
 from ._packed import Packed
 from ._sparse_adadelta import check_lookups, new_decay_log, settle_adadelta, sparse_adadelta
 
@@ -21,6 +22,7 @@ __all__ = [
     "adahessian",
     "check_lookups",
     "lbfgs_direction",
+    "mirror_descent",
     "new_decay_log",
     "settle_adadelta",
     "sparse_adadelta",

@@ -1,0 +1,145 @@
+// The mirror maps. Each takes x to the dual space, adds `move` = −lr·g there, and comes back with a
+// number that the storage type T can hold.
+#pragma once
+
+#include "rules/mirror/descent.h"
+
+namespace toc::mirror {
+
+// x − lr·g
+template <class T>
+struct Euclidean {
+  using Real = RealOf<T>;
+
+  TOC_INLINE explicit Euclidean(const Options<Real>& /*options*/) {}
+
+  TOC_INLINE Real operator()(Real x, Real move) const { return limited(x + move, kLargest<T>); }
+};
+
+// x·exp(−lr·g·sign x). The size of x is clipped to the normal numbers, and the remainder is the
+// logarithm of what that cut off. So a weight never reaches zero, and a zero is the user's.
+template <class T>
+struct Entropy {
+  using Real = RealOf<T>;
+  static constexpr bool kIsCostly = true;
+  static constexpr Real kLeast = kLeastNormal<Real>;
+  static constexpr Real kMost = kLargest<T>;
+
+  TOC_INLINE explicit Entropy(const Options<Real>& /*options*/) {}
+
+  static TOC_INLINE bool is_clipped(Real x) {
+    return std::abs(x) == kLeast || std::abs(x) == kMost;
+  }
+
+  // Cheap, and true only where x is not clipped before the step or after it.
+  static TOC_INLINE bool is_ordinary(Real x, Real move) {
+    constexpr Real kMargin = 4096;  // Above exp(8).
+    const Real size = choose(x != 0, std::abs(x), 1);
+    return std::abs(move) < 8 && size > kLeast * kMargin && size < kMost / kMargin;
+  }
+
+  static TOC_INLINE Real shortcut(Real x, Real move) { return x * exponential(outward(x, move)); }
+
+  TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
+    const Real exponent = outward(from.x, move) + from.remainder;
+    const Real size = std::abs(from.x) * exponential(limited(exponent, kExpRange<Real>));
+    const bool in_range = std::abs(exponent) < kExpRange<Real> && size > kLeast && size < kMost;
+    if (kBranchesPay && in_range) return {std::copysign(size, from.x), 0};
+    const Point<Real> to = by_logarithms(std::abs(from.x), exponent);
+    return {std::copysign(choose(in_range, size, to.x), from.x),
+            choose(!in_range, to.remainder, 0)};
+  }
+
+  // size·exp(exponent), for any exponent. The logarithm costs it a digit or two.
+  static TOC_INLINE Point<Real> by_logarithms(Real size, Real exponent) {
+    const Real log_size = logarithm(size);
+    const Real free = times_exp(Real(1), log_size + exponent);
+    const Real x = choose(size != 0, between(free, kLeast, kMost), 0);
+    const Real log_limit = choose(x == kLeast, logarithm(kLeast), logarithm(kMost));
+    return {x, choose(is_clipped(x), saturated(log_size - log_limit + exponent), 0)};
+  }
+
+ private:
+  static TOC_INLINE Real outward(Real x, Real move) { return move * std::copysign(Real(1), x); }
+};
+
+// x / (1 + lr·g·x) for the log barrier, and x / (1 + lr·g) for the reverse KL divergence.
+template <class T>
+struct Barrier {
+  using Real = RealOf<T>;
+
+  bool is_log;
+
+  TOC_INLINE explicit Barrier(const Options<Real>& o) : is_log(o.map == Map::kLogBarrier) {}
+
+  TOC_INLINE Real operator()(Real x, Real move) const {
+    const Real full = 1 - move * choose(is_log, x, 1);
+    // A step that would reach the pole goes half way to it.
+    const Real denominator = choose(full <= 0, Real(0.5), full);
+    const bool fits = !(denominator > kLargest<Real>);  // If not, the 1 is negligible.
+    return between(choose(fits, x, 1) / choose(fits, denominator, -move), kLeastPositive<T>,
+                   kLargest<T>);
+  }
+};
+
+// Through θ = sign(x)·|x|^(p−1). That power can overflow or vanish, and going there and back would
+// move x without a gradient. So the larger of θ and the move is scaled, by way of logarithms.
+// Where x underflows, it is zero and the remainder is θ.
+template <class T>
+struct PNorm {
+  using Real = RealOf<T>;
+  static constexpr bool kIsCostly = true;
+
+  Real power;
+  Real inverse_power;
+
+  TOC_INLINE explicit PNorm(const Options<Real>& o)
+      : power(o.p_minus_one), inverse_power(1 / o.p_minus_one) {}
+
+  static TOC_INLINE bool is_clipped(Real x) { return x == 0; }
+
+  TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
+    move = saturated(move + from.remainder);
+    const Real log_dual = power * logarithm(std::abs(from.x));
+    const Real log_move = logarithm(std::abs(move));
+    const bool dual_leads = log_dual >= log_move;
+    const Real ratio =
+        exponential<0, /*kRough=*/true>(limited(-std::abs(log_dual - log_move), kExpRange<Real>));
+    const Real dual_sign = std::copysign(Real(1), from.x);
+    const Real move_sign = std::copysign(Real(1), move);
+    const Real log_growth = log_one_plus(dual_sign * move_sign * ratio);
+    const Real exponent = (log_growth + choose(!dual_leads, log_move, 0)) * inverse_power;
+    const Real moved = times_exp(choose(dual_leads, from.x, move_sign), exponent);
+    const Real x = choose(move == 0, from.x, limited(moved, kLargest<T>));
+    const bool underflows = std::abs(x) < kLeastNormal<Real>;
+    if (kBranchesPay && !underflows) return {x, 0};
+    return {choose(!underflows, x, 0),
+            choose(underflows, times_exp(dual_sign, log_dual) + move, 0)};
+  }
+};
+
+// Linearised Bregman: θ = x + l1·sign(x) accumulates the moves, and x is θ shrunk by l1. While x is
+// zero, the remainder is θ.
+template <class T>
+struct ElasticNet {
+  using Real = RealOf<T>;
+  static constexpr bool kIsCostly = false;
+
+  Real l1;
+
+  TOC_INLINE explicit ElasticNet(const Options<Real>& o) : l1(o.l1) {}
+
+  static TOC_INLINE bool is_clipped(Real x) { return x == 0; }
+
+  TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
+    // θ = offset + moved. Kept apart, a large l1 cannot round a small x away.
+    const Real offset = choose(from.x == 0, from.remainder, std::copysign(l1, from.x));
+    const Real moved = from.x + move;
+    const Real above = moved + (offset - l1);
+    const Real below = moved + (offset + l1);
+    const Real x = choose(below < 0, below, choose(above < 0, Real(0), above));
+    return {limited(x, kLargest<T>), choose(x == 0, offset + moved, 0)};
+  }
+};
+
+}  // namespace toc::mirror
