@@ -19,6 +19,7 @@ from benchmarks import (
     bounded,
     burgers,
     chart,
+    delta,
     dense,
     lbfgs,
     mirror,
@@ -84,6 +85,10 @@ SUITES = {
     ),
     "robustness": Suite(
         "L-BFGS on standard problems", "cpu", lambda _: robustness.measure(), robustness.table
+    ),
+    "delta": Suite("The delta rule", "cuda", lambda _: delta.measure("cuda"), delta.table),
+    "delta-cpu": Suite(
+        "The delta rule, on the CPU", "cpu", lambda _: delta.measure("cpu"), delta.table
     ),
     "bounded": Suite("Bounds", "cpu", lambda _: bounded.measure(), bounded.table),
     "obstacle": Suite(

@@ -87,13 +87,20 @@ SIMPLEX = Case(
     ("momentum_buffer",) * 2,
     [{}, MIRROR.variants[1] | {"floor": 0.1}, {"simplex_dim": -1}],
 )
+DELTA = Case(
+    toc.DeltaRule,
+    references.DeltaRule,
+    ADADELTA.step,
+    ("previous_grad",) * 2,
+    [{}, {"lr": 0.1, "momentum": 0.3, "maximize": True}, {"momentum": 0.0}, {"momentum": 2.0}],
+)
 
 
 def for_cases(*cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.ours.__name__)
 
 
-every_optimizer = for_cases(ADADELTA, ADAHESSIAN, MIRROR)
+every_optimizer = for_cases(ADADELTA, ADAHESSIAN, MIRROR, DELTA)
 every_launcher = for_cases(ADADELTA, ADAHESSIAN, MIRROR, SIMPLEX)
 
 

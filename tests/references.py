@@ -125,3 +125,17 @@ def two_loop(grad, steps, changes):
     for (s, y), alpha in zip(pairs, reversed(alphas), strict=True):
         q = q + (alpha - y @ q / (s @ y)) * s
     return q.view(grad.shape)
+
+
+class DeltaRule(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.5, momentum=1.0, maximize=False):
+        super().__init__(params, {"lr": lr, "momentum": momentum, "maximize": maximize})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                state, sign = self.state[param], 1 if group["maximize"] else -1
+                change, previous = sign * param.grad, sign * state.get("previous_grad", 0)
+                param += group["lr"] * (change + group["momentum"] * previous)
+                state["previous_grad"] = param.grad.clone()

@@ -5,6 +5,7 @@ import torch
 from harness import (
     ADADELTA,
     ADAHESSIAN,
+    DELTA,
     MIRROR,
     assert_same,
     every_optimizer,
@@ -20,10 +21,10 @@ import torch_optim_cuda as toc
 NAN, INF = float("nan"), float("inf")
 SHARED = {
     "lr": [-1, NAN, INF, "1", None, torch.ones(2), torch.tensor(-1.0), torch.tensor(1j)],
-    "weight_decay": [-1, NAN],
     "maximize": ["yes"],
 }
-EPS = {"eps": [-1e-9, NAN]}
+DECAY = {"weight_decay": [-1, NAN]}
+EPS = DECAY | {"eps": [-1e-9, NAN]}
 ADAHESSIAN_ONLY = {
     "betas": [(1.0, 0.9), (0.9, -0.1), (NAN, 0.9), 0.9, (0.9,)],
     "hessian_power": [-1, NAN],
@@ -47,7 +48,8 @@ BAD_OPTIONS = [
     for case, own in (
         (ADADELTA, EPS | {"rho": [-0.1, 1.1, NAN]}),
         (ADAHESSIAN, EPS | ADAHESSIAN_ONLY),
-        (MIRROR, MIRROR_ONLY),
+        (MIRROR, DECAY | MIRROR_ONLY),
+        (DELTA, {"momentum": [-1, NAN], "factored": [None]}),
     )
     for name, values in (SHARED | own).items()
     for index, value in enumerate(values)
@@ -96,7 +98,8 @@ def negative_lr(optimizer, param, group):
 
 
 def nan_decay(optimizer, param, group):
-    optimizer.param_groups[group]["weight_decay"] = NAN
+    name = "weight_decay" if "weight_decay" in optimizer.defaults else "momentum"
+    optimizer.param_groups[group][name] = NAN
 
 
 def sparse_gradient(optimizer, param, group):
@@ -122,7 +125,7 @@ def tied_through_data(optimizer, param, group):
     ("spoil", "message"),
     [
         (negative_lr, "lr must be"),
-        (nan_decay, "weight_decay must be"),
+        (nan_decay, "(weight_decay|momentum) must be"),
         (sparse_gradient, "gradient of parameter . is sparse"),
         (resized_gradient, r"gradient of parameter . has shape \[2\]"),
         (retyped_gradient, "gradient of parameter . has dtype torch.float64"),

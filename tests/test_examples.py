@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples import burgers, data, lifetimes, train
+from examples import burgers, data, lifetimes, online, train
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,6 +36,13 @@ def test_lifetimes_example_agrees_with_scipy(device, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "converged=330 of 330" in printed
     assert float(re.findall(r"at most (\S+)", printed)[0]) < 1e-2
+    assert plot.exists()
+
+
+def test_online_example_learns_the_digits(tmp_path, capsys):
+    plot = tmp_path / "online.png"
+    online.main(["--epochs", "2", "--plot", str(plot)])
+    assert float(capsys.readouterr().out.split("%")[0]) >= 95
     assert plot.exists()
 
 

@@ -18,6 +18,7 @@ NAMES = [
     "adadelta_",
     "adahessian_",
     "mirror_descent_",
+    "delta_rule_",
     "fill_probe_",
     "perturb_",
     "restore_",
@@ -50,7 +51,10 @@ def arguments(name, device, *, packed=False):
         **dict.fromkeys(["hessian_power", "max_update", "size", "weight"], 1.0),
         **dict.fromkeys(["lr_tensor", "beta1_tensor", "momentum_tensor", "block"]),
         **dict.fromkeys(["maximize", "bias_correction", "skip_non_finite"], True),
-        **{key: state() for key in ("exp_hessian_diag_sqs", "momentum_buffers", "remainders")},
+        **{
+            key: state()
+            for key in ("exp_hessian_diag_sqs", "momentum_buffers", "remainders", "previous_grads")
+        },
         **dict.fromkeys(["momentum", "floor", "l1"], 0.5),
         "mirror_map": "negative_entropy",
         "simplex_dim": -1,
@@ -77,7 +81,7 @@ def assert_refused(name, args, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "packed"), [(n, False) for n in NAMES] + [(n, True) for n in NAMES[:3]]
+    ("name", "packed"), [(n, False) for n in NAMES] + [(n, True) for n in NAMES[:4]]
 )
 def test_opcheck(device, name, packed):
     args = arguments(name, device, packed=packed)

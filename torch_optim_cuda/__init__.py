@@ -1,9 +1,10 @@
 """Fused CUDA and CPU optimizers for PyTorch."""
 
-from . import functional
+from . import functional, nn
 from .adadelta import Adadelta
 from .adahessian import AdaHessian
 from .curvature import hessian_diagonal
+from .delta import DeltaRule
 from .lbfgs import LBFGS, Result, minimize
 from .mirror import MirrorDescent
 
@@ -11,9 +12,11 @@ __all__ = [
     "LBFGS",
     "AdaHessian",
     "Adadelta",
+    "DeltaRule",
     "MirrorDescent",
     "Result",
     "functional",
     "hessian_diagonal",
     "minimize",
+    "nn",
 ]

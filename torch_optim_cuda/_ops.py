@@ -50,6 +50,14 @@ def in_place(name: str) -> Callable[..., None]:
     return call
 
 
+def with_result(name: str, empty_result: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An op that returns a tensor, and that autograd does not see."""
+    op: Callable[..., Tensor] = getattr(torch.ops.torch_optim_cuda, name).default
+    torch.library.register_fake(op, empty_result, lib=_library)  # type: ignore[arg-type]
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return op
+
+
 find_overlap = torch.ops.torch_optim_cuda.find_overlap.default
 
 

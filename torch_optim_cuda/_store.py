@@ -62,7 +62,7 @@ class Store:
         self._objects: list[object] = []
         self._numbers: list[int] | None = None
 
-    def _names_for(self, group: Group) -> StateNames:
+    def _names_for(self, group: Group, entry: dict[str, Any] | None) -> StateNames:
         return self.names
 
     def _observe(self, state: State, groups: list[Group]) -> tuple[list[object], list[Any]]:
@@ -94,7 +94,10 @@ class Store:
         """
         params = all_params(groups)
         group_at = [index for index, group in enumerate(groups) for _ in group["params"]]
-        names = [self._names_for(group) for group in groups]
+        names = [
+            self._names_for(groups[at], state.get(p))
+            for at, p in zip(group_at, params, strict=True)
+        ]
         unplaced = {id(params[position]): position for position in first_positions(params)}
 
         # Intact packs stay where they are: a captured graph may hold their addresses.
@@ -102,7 +105,7 @@ class Store:
         for pack, _, _ in self.placed:
             positions = [unplaced[id(param)] for param in pack.params if id(param) in unplaced]
             in_groups = {group_at[position] for position in positions}
-            fits = [names[group] for group in in_groups] == [pack.names]
+            fits = len(in_groups) == 1 and all(names[i] == pack.names for i in positions)
             if len(positions) == len(pack.params) and fits and pack.is_intact(state):
                 placed.append(Placed(pack, in_groups.pop(), positions))
                 for param in pack.params:
@@ -113,15 +116,17 @@ class Store:
         for position in unplaced.values():
             param, group = params[position], group_at[position]
             if state.get(param):
-                check_entry(self.owner, names[group], state[param], param, position)
+                check_entry(self.owner, names[position], state[param], param, position)
             elif param.grad is None or not start:
                 stateless.append(param)
                 continue
-            apart = position if names[group].alone else None
+            apart = position if names[position].alone else None
             waiting[group, param.device, param.dtype, apart].append(position)
         fresh = [
             Placed(
-                self._pack(names[group], [params[i] for i in positions], state), group, positions
+                self._pack(names[positions[0]], [params[i] for i in positions], state),
+                group,
+                positions,
             )
             for (group, *_), positions in waiting.items()
         ]

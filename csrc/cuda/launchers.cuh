@@ -23,7 +23,7 @@ template <class Rule>
 void reduce_elements(const Context& context, const typename Rule::Options& options,
                      const Batch<Rule>& batch, Partials& partials) {
   const int most_blocks =
-      std::min(cuda::kReduceBlocksPerSm * cuda::multiprocessor_count(), Partials::kMost);
+      std::min(cuda::kResidentBlocks<Rule> * cuda::multiprocessor_count(), Partials::kMost);
   cuda::for_each_table<cuda::Elementwise<Rule>>(batch, [&](const auto& table) {
     const int blocks = std::min(static_cast<int>(table.tile_count), most_blocks);
     cuda::reduce_tiles<<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(

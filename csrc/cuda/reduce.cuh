@@ -65,7 +65,6 @@ struct ThreadTotals {
 // With more operands than this, the registers of three blocks would spill.
 template <class Rule>
 inline constexpr int kResidentBlocks = Rule::Operands::kCount > 8 ? 2 : 3;
-inline constexpr int kReduceBlocksPerSm = 3;
 
 template <class Rule, size_t kBytes>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Rule>)

@@ -134,6 +134,19 @@ Tensor allocate_bytes(int64_t count, Device device) {
   return Tensor(handle);
 }
 
+Tensor allocate_matrix(int64_t rows, int64_t columns, const Tensor& like) {
+  const int64_t sizes[] = {rows, columns};
+  const int64_t strides[] = {std::max<int64_t>(columns, 1), 1};
+  const Device device = device_of(like);
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(2, sizes, strides, dtype_code(like, {}), device.type, device.index,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("torch_optim_cuda: out of memory on " + describe(device) +
+                             " for a result of shape " + describe(sizes, 2));
+  }
+  return Tensor(handle);
+}
+
 std::string describe(Device device) {
   if (device.type == aoti_torch_device_type_cpu()) return "cpu";
   if (device.type == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(device.index);

@@ -78,6 +78,7 @@ View integer_view(TensorRef tensor, const Name& name);
 Device device_of(TensorRef tensor);
 bool is_contiguous(const int64_t* sizes, const int64_t* strides, int rank);
 Tensor allocate_bytes(int64_t count, Device device);
+Tensor allocate_matrix(int64_t rows, int64_t columns, const Tensor& like);
 
 std::string describe(Device device);
 std::string describe(DType dtype, bool complex);

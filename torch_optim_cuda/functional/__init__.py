@@ -11,6 +11,7 @@ because passing a tensor costs more than updating a small one.
 
 from ._adadelta import adadelta
 from ._adahessian import adahessian
+from ._delta import delta_rule, factored_delta_rule
 from ._lbfgs import lbfgs_direction
 from ._mirror_descent import mirror_descent
 from ._packed import Packed
@@ -21,6 +22,8 @@ __all__ = [
     "adadelta",
     "adahessian",
     "check_lookups",
+    "delta_rule",
+    "factored_delta_rule",
     "lbfgs_direction",
     "mirror_descent",
     "new_decay_log",

@@ -41,7 +41,7 @@ class MirrorStore(Store):
         super().__init__(owner, names)
         self._checked: dict[Tensor, tuple[Any, ...]] = {}
 
-    def _names_for(self, group: Group) -> StateNames:
+    def _names_for(self, group: Group, entry: dict[str, Any] | None) -> StateNames:
         names = (MOMENTUM if _has_momentum(group) else None, traits_of(group).remainder)
         # Python writes a custom map's state, and Inductor mishandles views of one buffer.
         return self.names._replace(moments=tuple(filter(None, names)), alone=is_custom(group))

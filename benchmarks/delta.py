@@ -1,0 +1,109 @@
+"""The delta rule's update, its layer's forward pass and a whole training step, beside torch's."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+import torch_optim_cuda as toc
+from benchmarks.tables import Row, distinct, number, pivot
+from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
+
+SIDES = {"cuda": 8192, "cpu": 4096}
+LR = 1e-6
+
+
+def sgd(params: list[Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(params, lr=LR, momentum=0.9, fused=True)
+
+
+def updates(weight: Tensor, rows: int) -> dict[str, Step]:
+    factors = [weight.new_empty(rows, size).normal_() for size in weight.shape]
+    previous = *map(torch.clone, factors), torch.zeros((), device=weight.device)
+
+    def product_then(optimizer: torch.optim.Optimizer) -> None:
+        weight.grad = factors[0].T @ factors[1]
+        optimizer.step()
+
+    return {
+        "ours, factored": partial(
+            toc.functional.factored_delta_rule, weight, *factors, *previous, lr=LR
+        ),
+        "ours, dense": partial(product_then, toc.DeltaRule([weight], lr=LR)),
+        "torch": partial(product_then, sgd([weight])),
+    }
+
+
+def forwards(layer: nn.Module, rows: int) -> dict[str, Step]:
+    x = layer.weight.new_empty(rows, layer.in_features).normal_()
+    return {
+        "ours": partial(layer, x),
+        "torch": lambda: nn.functional.linear(x, layer.weight, layer.bias).tanh(),
+    }
+
+
+def training_step(model: nn.Module, kind: Callable, x: Tensor) -> Step:
+    optimizer, target = kind(list(model.parameters())), torch.zeros_like(model(x))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), target).backward()
+        optimizer.step()
+
+    return step
+
+
+def whole_steps(device: str, widths: list[int], rows: int, workload: str) -> Iterator[Row]:
+    shapes = list(pairwise(widths))
+    contenders = {
+        "ours": (lambda *s: [toc.nn.DeltaLinear(*s, device=device)], partial(toc.DeltaRule, lr=LR)),
+        "torch": (lambda *s: [nn.Linear(*s, device=device), nn.Tanh()], sgd),
+    }
+    for contender, (layers, kind) in contenders.items():
+        row = {"part": "Whole step", "workload": workload, "contender": contender}
+        model = nn.Sequential(*(layer for shape in shapes for layer in layers(*shape)))
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+        step = training_step(model, kind, torch.randn(rows, widths[0], device=device))
+        row["us"] = microseconds(step, device)
+        if device == "cpu":
+            yield row
+            continue
+        size = sum(param.nbytes for param in model.parameters())
+        yield row | {"memory": 1 + (torch.cuda.max_memory_allocated() - before) / size}
+        yield row | {"contender": f"{contender}, graph", "us": microseconds(captured(step), device)}
+
+
+def measure(device: str) -> Iterator[Row]:
+    side = SIDES[device]
+    layer = toc.nn.DeltaLinear(side, side, device=device).requires_grad_(False)
+    parts = {
+        "Update": (partial(updates, layer.weight), (1, 16, 64, 128, 256), 2),
+        "Forward": (partial(forwards, layer), (1, 4, 16, 256), 1),
+    }
+    for part, (contenders, batches, passes) in parts.items():
+        floor = passes * layer.weight.nbytes / bytes_per_microsecond(device, in_place=passes == 2)
+        for rows in batches:
+            row = {"part": f"{part}, {side:,} × {side:,}", "workload": f"batch {rows}"}
+            yield row | {"contender": "floor", "us": floor}
+            for contender, step in contenders(rows).items():
+                yield row | {"contender": contender, "us": microseconds(step, device, budget=0.05)}
+    yield from whole_steps(device, [side, side], 1, f"{side:,} × {side:,}, batch 1")
+    yield from whole_steps(device, [3001, 4099, 2053], 7, "3,001-4,099-2,053, batch 7")
+    yield from whole_steps(device, [64, 64, 64, 10], 1, "64-64-64-10, batch 1")
+
+
+def table(rows: list[Row]) -> str:
+    def cell(row: Row) -> str:
+        return number(row["us"]) + (f" ({row['memory']:.2f})" if "memory" in row else "")
+
+    tables = []
+    for part in distinct(rows, "part"):
+        own = [row for row in rows if row["part"] == part]
+        tables.append(
+            pivot(own, f"{part}, µs" + " (peak memory / weights)" * ("memory" in own[0]), cell)
+        )
+    return "\n\n".join(tables)

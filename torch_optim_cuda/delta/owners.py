@@ -1,0 +1,23 @@
+"""Which weights a `DeltaRule` holds. Only those get their gradients as factors."""
+
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+# Below so many weights, autograd's own nodes take less time than the factors would save.
+LEAST_FACTORED = {"cpu": 2**18, "cuda": 2**22}
+
+# An attribute on the weight would be pickled with it, and would outlive the optimizer.
+_optimizers: WeakSet[Any] = WeakSet()
+register = _optimizers.add
+
+
+def is_large(param: Tensor) -> bool:
+    """Whether it could get factors on some device."""
+    return not is_lazy(param) and param.dim() == 2 and param.numel() >= min(LEAST_FACTORED.values())
+
+
+def is_owned(weight: Tensor) -> bool:
+    return any(optimizer._wants_factors(weight) for optimizer in _optimizers)

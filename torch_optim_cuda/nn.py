@@ -1,0 +1,5 @@
+"""Layers."""
+
+from .delta.layer import DeltaLinear
+
+__all__ = ["DeltaLinear"]
