@@ -72,6 +72,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         return step
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        # As for `step`: torch's wrappers take longer than the work on a small model.
+        if torch.compiler.is_compiling() or not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         try:

@@ -77,8 +77,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t first_row = int64_t{blockIdx.x / strips} * tiles * kTileRows;
   const int64_t first_column = int64_t{blockIdx.x % strips} * Columns::kColumns;
   const int columns = Columns::left_of(job.inputs - first_column);
-  const int terms = job.terms();
-  const DeltaRule<T> rule(job.options, {});
 
   for (int tile = 0; tile < tiles; ++tile) {
     const int row = (tile * kWarps + threadIdx.x / kWarp) * kRowsPerWarp;
@@ -89,6 +87,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int r = 0; r < kRowsPerWarp; ++r)
       weights[r] = Columns::load(job.weight + at(r), columns_of(r));
 
+    // These read memory too, and must not hold up the loads above.
+    const int terms = job.terms();
+    const DeltaRule<T> rule(job.options, {});
     RealOf<T> blend[kRowsPerWarp][Columns::kWidth] = {};
     for (int first = 0; first < terms; first += kTerms) {
       const int count = min(terms - first, kTerms);
@@ -134,10 +135,10 @@ template <class T, bool kAligned>
 void launch(cudaStream_t stream, const Update<T>& job) {
   using Factors = Staged<T, kAligned>;
   const int64_t strips = ceil_div(job.inputs, Factors::Columns::kColumns);
-  // A band pays if there is much to stage, if one staging serves, and if enough blocks remain.
+  // A band needs one staging to serve all its tiles, and enough blocks to remain.
+  const int64_t blocks = strips * job.outputs / (Factors::kTiles * kTileRows);
   const bool banded =
-      job.current.rows > 4 && 2 * job.current.rows <= Factors::kTerms &&
-      strips * job.outputs >= 8 * Factors::kTiles * kTileRows * cuda::multiprocessor_count();
+      2 * job.current.rows <= Factors::kTerms && blocks >= 8 * cuda::multiprocessor_count();
   const int tiles = banded ? Factors::kTiles : 1;
   update_tiles<T, kAligned>
       <<<strips * ceil_div(job.outputs, tiles * kTileRows), kThreads, 0, stream>>>(job, strips,

@@ -101,9 +101,9 @@ def _gains_from_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, records:
     return (
         weight.numel() >= (owners.LEAST_FACTORED[device] if records else 1)
         and x.numel() <= MOST_ROWS * weight.size(1)
-        and all(
-            _is_plain_like(tensor, weight) for tensor in (x, weight, bias) if tensor is not None
-        )
+        and _is_plain_like(x, weight)
+        and (bias is None or _is_plain_like(bias, weight))
+        and _is_plain_like(weight, weight)
         and weight.is_floating_point()
         and weight.itemsize > 1
         and weight.is_contiguous()
@@ -130,7 +130,9 @@ def most_fused_rows(weight: Tensor) -> int:
     outputs, inputs = weight.shape
     if outputs < _FEW_OUTPUTS and inputs > _LONG_INPUT:
         return 0
-    return 8 if weight.is_cpu else 16 if weight.dtype == torch.float32 else 1
+    if weight.is_cpu:
+        return 8
+    return 1 if weight.dtype != torch.float32 else 16 if inputs >= 1024 else 4
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: _Activation) -> Tensor:

@@ -69,7 +69,7 @@ class DeltaRule(ElementwiseOptimizer):
     def _claim(self) -> None:
         self._claimed = all_params(self.param_groups)
         self._large = {id(param): param for param in self._claimed if owners.is_large(param)}
-        owners.register(self)
+        owners.register(self, self._large)
 
     def _wants_factors(self, weight: Tensor) -> bool:
         return id(weight) in self._large and bool(self.param_groups[0]["factored"])

@@ -1,7 +1,8 @@
 """Which weights a `DeltaRule` holds. Only those get their gradients as factors."""
 
+from collections.abc import Iterable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -10,8 +11,11 @@ from torch.nn.parameter import is_lazy
 LEAST_FACTORED = {"cpu": 2**18, "cuda": 2**22}
 
 # An attribute on the weight would be pickled with it, and would outlive the optimizer.
-_optimizers: WeakSet[Any] = WeakSet()
-register = _optimizers.add
+_owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def register(optimizer: Any, weight_ids: Iterable[int]) -> None:
+    _owners.update(dict.fromkeys(weight_ids, optimizer))
 
 
 def is_large(param: Tensor) -> bool:
@@ -20,4 +24,5 @@ def is_large(param: Tensor) -> bool:
 
 
 def is_owned(weight: Tensor) -> bool:
-    return any(optimizer._wants_factors(weight) for optimizer in _optimizers)
+    owner = _owners.get(id(weight))
+    return owner is not None and bool(owner._wants_factors(weight))
