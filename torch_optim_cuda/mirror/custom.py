@@ -1,5 +1,6 @@
 """The step for a map that the user gives as a pair of functions. It is not fused."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ def propose(owner: str, group: Group, param: Tensor, state: Mapping[str, Tensor]
     if group["weight_decay"] != 0:
         grad = grad.add(weight, alpha=group["weight_decay"])
     buffers = [state[MOMENTUM].clone()] if MOMENTUM in state else []
-    dual = to_dual(owner, group, weight).clone()  # The function may return a tensor that it keeps.
+    # A copy, since the function may keep its result. At the domain's edge that is infinite.
+    dual = to_dual(owner, group, weight).nan_to_num(math.nan)
     functional.mirror_descent(
         [dual], [grad], buffers, lr=group["lr"], momentum=group["momentum"], mirror_map="euclidean"
     )

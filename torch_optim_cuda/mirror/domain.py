@@ -13,8 +13,8 @@ from .._optimizer import Group
 from . import custom
 from .maps import describe, is_custom, traits_of
 
-# A start need not sum to 1, but the kernels scale a row's sum up, and it must not overflow.
-LARGEST_ON_SIMPLEX = 1e9
+# A start need not sum to 1, but the projection must resolve a change of 1 beside its weights.
+LARGEST_ON_SIMPLEX = 1e6
 
 
 class Start(NamedTuple):
@@ -22,6 +22,8 @@ class Start(NamedTuple):
     param: Tensor
     group: Group
     resumed: bool = False
+    """It has state, so a step may have taken it to the edge of the domain."""
+    hides_weights: bool = False
     """Its state may hold weights that read as zero."""
 
 
@@ -38,7 +40,8 @@ def check_starts(owner: str, starts: Sequence[Start]) -> None:
     for start in starts:
         if not is_lazy(start.param):
             _check_shape(owner, start)
-            if start.param.numel() > 0 and not start.param.is_meta:
+            may_rest_at_edge = start.resumed and is_custom(start.group)
+            if start.param.numel() > 0 and not start.param.is_meta and not may_rest_at_edge:
                 by_device[start.param.device].append(start)
     for together in by_device.values():
         measured = torch.stack([_measure(owner, start) for start in together]).tolist()
@@ -85,11 +88,11 @@ def _find_problem(start: Start, extremes: Extremes) -> str | None:
         what = "image in the dual space" if is_custom(start.group) else "weights"
         return f"its {what} must be finite, but range from {least:g} to {most:g}"
     if (least < 0 and traits.domain != "finite") or (least == 0 and traits.domain == "positive"):
-        return (
-            f"its weights must be {traits.domain}, but the least is {least:g}. For weights of "
-            "either sign, use 'signed_entropy', 'p_norm' or 'elastic_net'"
-        )
-    if traits.keeps_zeros and emptiest == 0 and not start.resumed:
+        remedy = "Start it above 0, or use 'euclidean'"
+        if least < 0 and not on_simplex:
+            remedy = "For weights of either sign, use 'signed_entropy', 'p_norm' or 'elastic_net'"
+        return f"its weights must be {traits.domain}, but the least is {least:g}. {remedy}"
+    if traits.keeps_zeros and emptiest == 0 and not start.hides_weights:
         return (
             f"{'one of its rows' if on_simplex else 'it'} is all zeros, and this map never moves a "
             "zero. Start it elsewhere, or give it a group with another map"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from .. import functional
@@ -102,7 +102,10 @@ class MirrorDescent(ElementwiseOptimizer):
         """They are the last of `param_groups`."""
         maps.check_own_options_are_used(self._name, self.param_groups)
         starts = starts_of(self.param_groups, self.state)
-        check_starts(self._name, starts[len(starts) - len(all_params(groups)) :])
+        starts = starts[len(starts) - len(all_params(groups)) :]
+        # A frozen parameter is checked if it ever gets a gradient.
+        frozen = [isinstance(s.param, nn.Parameter) and not s.param.requires_grad for s in starts]
+        check_starts(self._name, [s for s, skip in zip(starts, frozen, strict=True) if not skip])
 
     def _check_groups(self, groups: Sequence[Group], *, wait: bool = True) -> None:
         super()._check_groups(groups, wait=wait)
@@ -149,6 +152,11 @@ class MirrorDescent(ElementwiseOptimizer):
     def _saved_groups(self, saved: Sequence[Group]) -> list[Group]:
         restored = [dict(group) for group in saved]
         for index, (group, own) in enumerate(zip(restored, self.param_groups, strict=False)):
+            if unknown := [name for name in ("nesterov", "dampening") if group.get(name)]:
+                raise ValueError(
+                    f"{self._name}: group {index} of the checkpoint sets {unknown[0]}, which this "
+                    "optimizer does not have. Is it from another optimizer?"
+                )
             if group.get("mirror_map") == _CUSTOM:
                 if not maps.is_custom(own):
                     raise ValueError(
