@@ -9,6 +9,7 @@ import platform
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -41,68 +42,44 @@ class Suite(NamedTuple):
     table: Callable[[list[Row]], str]
 
 
+def on_both_devices(
+    name: str, title: str, module: ModuleType, *, compiles: bool = False
+) -> dict[str, Suite]:
+    def on_gpu(args: argparse.Namespace) -> Iterable[Row]:
+        return module.measure("cuda", **({"compile_peer": args.compile_peer} if compiles else {}))
+
+    return {
+        name: Suite(title, "cuda", on_gpu, module.table),
+        f"{name}-cpu": Suite(
+            f"{title}, on the CPU", "cpu", lambda _: module.measure("cpu"), module.table
+        ),
+    }
+
+
+def plain(title: str, device: str, module: ModuleType) -> Suite:
+    return Suite(title, device, lambda _: module.measure(), module.table)
+
+
 SUITES = {
-    "dense": Suite(
-        "The update alone",
-        "cuda",
-        lambda args: dense.measure("cuda", compile_peer=args.compile_peer),
-        dense.table,
-    ),
-    "dense-cpu": Suite(
-        "The update alone, on the CPU", "cpu", lambda _: dense.measure("cpu"), dense.table
-    ),
-    "sparse": Suite("Sparse rows", "cuda", lambda _: sparse.measure("cuda"), sparse.table),
-    "sparse-cpu": Suite(
-        "Sparse rows, on the CPU", "cpu", lambda _: sparse.measure("cpu"), sparse.table
-    ),
-    "mirror": Suite(
-        "Mirror descent",
-        "cuda",
-        lambda args: mirror.measure("cuda", compile_peer=args.compile_peer),
-        mirror.table,
-    ),
-    "mirror-cpu": Suite(
-        "Mirror descent, on the CPU", "cpu", lambda _: mirror.measure("cpu"), mirror.table
-    ),
-    "training-step": Suite(
-        "AdaHessian's whole training step",
-        "cuda",
-        lambda _: training_step.measure(),
-        training_step.table,
-    ),
+    **on_both_devices("dense", "The update alone", dense, compiles=True),
+    **on_both_devices("sparse", "Sparse rows", sparse),
+    "training-step": plain("AdaHessian's whole training step", "cuda", training_step),
     "accuracy": Suite(
         "AdaHessian's training quality",
         "cuda",
         lambda args: accuracy.measure(args.fashion_mnist),
         accuracy.table,
     ),
-    "lbfgs": Suite("L-BFGS's own time", "cuda", lambda _: lbfgs.measure("cuda"), lbfgs.table),
-    "lbfgs-cpu": Suite(
-        "L-BFGS's own time, on the CPU", "cpu", lambda _: lbfgs.measure("cpu"), lbfgs.table
-    ),
-    "burgers": Suite(
-        "L-BFGS on Burgers' equation", "cuda", lambda _: burgers.measure(), burgers.table
-    ),
-    "robustness": Suite(
-        "L-BFGS on standard problems", "cpu", lambda _: robustness.measure(), robustness.table
-    ),
-    "delta": Suite("The delta rule", "cuda", lambda _: delta.measure("cuda"), delta.table),
-    "delta-cpu": Suite(
-        "The delta rule, on the CPU", "cpu", lambda _: delta.measure("cpu"), delta.table
-    ),
-    "bounded": Suite("Bounds", "cpu", lambda _: bounded.measure(), bounded.table),
+    **on_both_devices("lbfgs", "L-BFGS's own time", lbfgs),
+    "burgers": plain("L-BFGS on Burgers' equation", "cuda", burgers),
+    "robustness": plain("L-BFGS on standard problems", "cpu", robustness),
+    "bounded": plain("Bounds", "cpu", bounded),
     "obstacle": Suite(
         "A large obstacle problem", "cuda", lambda _: bounded.measure_large(), bounded.large_table
     ),
-    "batch": Suite(
-        "Batches of Rosenbrock problems", "cuda", lambda _: batch.measure("cuda"), batch.table
-    ),
-    "batch-cpu": Suite(
-        "Batches of Rosenbrock problems, on the CPU",
-        "cpu",
-        lambda _: batch.measure("cpu"),
-        batch.table,
-    ),
+    **on_both_devices("batch", "Batches of Rosenbrock problems", batch),
+    **on_both_devices("mirror", "Mirror descent", mirror, compiles=True),
+    **on_both_devices("delta", "The delta rule", delta),
 }
 
 
@@ -137,7 +114,7 @@ def main() -> None:
         "--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist")
     )
     parser.add_argument(
-        "--compile-peer", action="store_true", help="also compile torch's Adadelta, for minutes"
+        "--compile-peer", action="store_true", help="also compile the large peers, for minutes"
     )
     args = parser.parse_args()
     if unusable := set(args.suites) - set(usable):

@@ -192,8 +192,7 @@ def test_bad_use_names_its_cause(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.kernels
-@pytest.mark.parametrize("inputs", [8452, 8449])
+@pytest.mark.parametrize("inputs", [8452, 8449, pytest.param(1025, marks=pytest.mark.kernels)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_kernels_for_weights_that_fill_the_gpu(dtype, inputs):
     weight = torch.randn(4301, inputs, dtype=dtype, device="cuda") / 100

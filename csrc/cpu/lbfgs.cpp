@@ -53,7 +53,7 @@ class Passes {
   void multiply(const Allocate& allocate) const {
     const int64_t size = int64_t{pair_count()} * kProductCount;
     double* totals = *problem_.gram.products;
-    double* partials = shares_ > 1 ? allocate(shares_ * size) : totals;
+    double* partials = shares_ > 1 ? array_of<double>(allocate, shares_ * size) : totals;
     std::fill_n(partials, shares_ * size, 0.0);
     for_each_block([&](int64_t share, int64_t first, int width) {
       multiply_block(first, width, partials + share * size);
@@ -165,15 +165,16 @@ class Passes {
 }  // namespace
 
 template <class Real, class Stored>
-void advance(const Context& context, const Problem<Real>& given, const History& history,
+void advance(const Context& context, const Problem<Real>& problem, const History& history,
              const Allocate& allocate, const std::function<void()>& then, void* report) {
-  Problem<Real> problem = given;
   Machine& machine = *problem.vectors.machine;
-  problem.gram.use_scratch(allocate(int64_t{Gram::kScratchPerPair} * problem.gram.capacity));
+  Problem<Real> working = problem;
+  working.gram.use_scratch(
+      array_of<double>(allocate, int64_t{Gram::kScratchPerPair} * problem.gram.capacity));
   machine.evaluate(problem.settings, problem.sign * problem.loss.get(), problem.measures.data);
-  const Passes<Real, Stored> passes(context, problem, history);
+  const Passes<Real, Stored> passes(context, working, history);
   if (machine.needs_products()) passes.multiply(allocate);
-  Recursion(OneThread{}, problem.settings, machine, problem.gram).run();
+  Recursion(OneThread{}, problem.settings, machine, working.gram).run();
   if (machine.new_direction != 0) passes.combine();
   then();
   if (report != nullptr) std::memcpy(report, &machine, sizeof(Machine));

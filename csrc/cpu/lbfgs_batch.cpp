@@ -72,7 +72,9 @@ void advance_batch(const Context& context, const Problem<RealOf<T>>& problems,
         Batch<Measure> to_measure;
         Batch<typename Rules<T, Real, kLimited>::Mover> to_move;
         Scratch scratch;
-        const Allocate allocate = [&](int64_t count) { return scratch.take(count); };
+        const Allocate allocate = [&](int64_t bytes) {
+          return scratch.take(bytes / static_cast<int64_t>(sizeof(double)));
+        };
         for (int64_t row = begin; row < end; ++row) {
           Problem<Real> problem = problems.at(row);
           if (problem.vectors.machine->ignores(problem.settings)) continue;

@@ -249,7 +249,7 @@ void advance(const Context& context, const Problem<Real>& problem, const History
   const int64_t tiles = ceil_div(length, kWidth<Real> * kThreads);
   const int blocks = product_blocks(count, tiles, problem.gram.capacity);
   const int64_t scratch_size = count * Gram::kScratchPerPair * problem.gram.capacity;
-  double* scratch = allocate(scratch_size + count * blocks * kGroupProducts);
+  double* scratch = array_of<double>(allocate, scratch_size + count * blocks * kGroupProducts);
   double* partials = scratch + scratch_size;
   const auto grid = [&](int64_t each) { return dim3(each, count); };
   decide<<<grid(1), kMeasureCount * kWarp, 0, stream>>>(problem);

@@ -82,7 +82,7 @@ void advance_batch(const Context& context, const Problem<RealOf<T>>& given, cons
           ? 1
           : std::min({ceil_div(packs, lanes), ceil_div(3 * kEnoughProblems, count), int64_t{512}}));
   Problem<Real> problems = given;
-  problems.measures = {allocate(count * stripes * kMeasureCount), stripes};
+  problems.measures = {array_of<double>(allocate, count * stripes * kMeasureCount), stripes};
   measure_rows<typename Rules<T, Real, kLimited>::Measure>
       <<<ceil_div(count * stripes * lanes, kThreads), kThreads, 0,
          static_cast<cudaStream_t>(context.stream)>>>(problems, params, grads, lanes);

@@ -134,9 +134,9 @@ void advance_in_teams(const Context& context, const Problem<Real>& problems, con
   const int stride = (kMachineDoubles + kMeasureCount + (near ? scratch : 0)) | 1;
   advance_teams<Real, kLanes>
       <<<ceil_div(count, kTeams), kTeamsBlock, kTeams * stride * sizeof(double),
-         static_cast<cudaStream_t>(context.stream)>>>(problems,
-                                                      static_cast<Real*>(history.parts[0]), stride,
-                                                      near ? nullptr : allocate(count * scratch));
+         static_cast<cudaStream_t>(context.stream)>>>(
+          problems, static_cast<Real*>(history.parts[0]), stride,
+          near ? nullptr : array_of<double>(allocate, count * scratch));
 }
 
 }  // namespace toc::lbfgs

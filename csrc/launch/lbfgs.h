@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "launch/allocate.h"
 #include "launch/launchers.h"
 #include "rules/lbfgs/direction.h"
 #include "rules/lbfgs/vectors.h"
@@ -132,9 +133,6 @@ struct Problem {
     return {vectors.machine, vectors.length, sign, !settings.line_search};
   }
 };
-
-// Lends so many doubles on the device, until the op returns.
-using Allocate = std::function<double*(int64_t)>;
 
 // Advances the machine by the measured evaluation, carries out its plan up to the direction, and
 // calls `then`. If `report` is given, the machine is copied to that host memory before the return,

@@ -2,8 +2,7 @@
 // what its rules are.
 #pragma once
 
-#include <functional>
-
+#include "launch/allocate.h"
 #include "launch/launchers.h"
 
 namespace toc {
@@ -59,9 +58,6 @@ inline int64_t interleaved_rows(const Task<Rows>& task, const Dim<Rows::kCount>*
   if (task.rank == 0) return task.numel;
   return dims->strides[Rows::kParam] < task.per_tensor.strides[Rows::kParam] ? dims->size : 1;
 }
-
-// Lends device memory for the launches of one call.
-using Allocate = std::function<void*(size_t bytes)>;
 
 template <class Rule>
 void for_each_row(const Context& context, const typename Rule::Options& options,

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <span>
 
+#include "launch/allocate.h"
 #include "launch/launchers.h"
 
 namespace toc::sparse {
@@ -14,9 +14,6 @@ inline constexpr int64_t kPaddingIndex = -1;
 // For all tables of a call together. Sorting wider keys would take twice as long.
 inline constexpr int64_t kMostKeys = UINT32_MAX - 1;
 inline constexpr int64_t kMostLookups = int64_t{1} << 30;
-
-// Returns scratch memory, aligned for any access, that lasts until the op returns.
-using Allocate = std::function<void*(int64_t bytes)>;
 
 struct IntegerList {
   const void* data = nullptr;

@@ -6,6 +6,7 @@
 
 #include "ops/lbfgs_buffers.h"
 #include "ops/options.h"
+#include "ops/scratch.h"
 
 namespace toc {
 namespace {
@@ -127,11 +128,7 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
   call.require_disjoint();
 
   const DeviceScope scope = call.enter_device();
-  Vector<Tensor> scratch;
-  const Allocate allocate = [&](int64_t doubles) {
-    scratch.push_back(allocate_bytes(doubles * byte_size(DType::kFloat64), call.device()));
-    return static_cast<double*>(scratch.back().data_ptr());
-  };
+  const Allocate allocate = scratch_on(call.device());
   const auto problem_of = [&]<class Real>(const Vectors<Real>& flat) {
     return Problem<Real>{settings, loss, maximize ? -1.0 : 1.0, flat, gram, {}};
   };
@@ -144,7 +141,7 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
         });
   }
   const auto run = [&]<class Real>(Problem<Real> problem) {
-    problem.measures.data = allocate(int64_t{Partials::kMost} * kMeasureCount);
+    problem.measures.data = array_of<double>(allocate, int64_t{Partials::kMost} * kMeasureCount);
     measure(scope.context, call, buffers, grads, problem);
     with_type(stored.dtype, [&]<class Stored> {
       if constexpr (sizeof(Stored) <= sizeof(Real)) {

@@ -5,6 +5,7 @@
 
 #include "launch/rows.h"
 #include "ops/options.h"
+#include "ops/scratch.h"
 #include "ops/state.h"
 #include "rules/mirror/simplex.h"
 #include "rules/mirror/step.h"
@@ -123,10 +124,7 @@ Batch<Rows> rows_along(int64_t dim, const Lists& lists, std::span<const size_t> 
 template <class T>
 void step_rows(const Context& context, const mirror::Options<RealOf<T>>& options,
                const Batch<Rows>& batch, Device device) {
-  std::optional<Tensor> scratch;  // Launches are ordered, so each may replace that of the last.
-  const Allocate allocate = [&](size_t bytes) {
-    return scratch.emplace(allocate_bytes(static_cast<int64_t>(bytes), device)).data_ptr();
-  };
+  const Allocate allocate = scratch_on(device);
   if (options.map == Map::kNegativeEntropy) {
     for_each_row<mirror::NormalisedStep<T>>(context, options, batch, allocate);
   } else if (options.map == Map::kEuclidean) {

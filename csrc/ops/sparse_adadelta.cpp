@@ -1,6 +1,7 @@
 #include "rules/sparse_adadelta.h"
 
 #include "ops/adadelta_options.h"
+#include "ops/scratch.h"
 #include "ops/sparse_arguments.h"
 #include "ops/state.h"
 
@@ -58,10 +59,7 @@ void sparse_adadelta(const Tensors& param_list, const Tensors& index_list, const
   const DeviceScope scope = call.enter_device();
   const Vector<Lookups> tables = lists.checked();
 
-  std::vector<Tensor> scratch;
-  const Allocate allocate = [&](int64_t bytes) {
-    return scratch.emplace_back(allocate_bytes(bytes, call.device())).data_ptr();
-  };
+  const Allocate allocate = scratch_on(call.device());
   const Sorted sorted = sort_lookups(scope.context, tables, allocate);
   for (const Lookups& lookups : tables)
     all_steps[lookups.table].gradient.entries = {lookups, sorted};

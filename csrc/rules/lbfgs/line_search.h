@@ -67,11 +67,7 @@ struct LineSearch {
     const Point& point = trial.point;
     const bool decreased =
         trial.predicted < 0 && point.value <= kSufficientDecrease * trial.predicted;
-    const bool flat = std::abs(point.slope) <= -kCurvature * trial.start_slope;
-    if (decreased && flat) return Verdict::kAccept;
-    // Past a wall the slope has jumped, and may never be flat.
-    const bool bent = trial.wall < INFINITY;
-    if (decreased && bent && (point.slope > 0 || high.step > 0)) return Verdict::kAccept;
+    if (decreased && is_far_enough(trial)) return Verdict::kAccept;
     if (settling != 0) return decreased ? Verdict::kAccept : Verdict::kFail;
 
     const bool is_best = decreased && point.value < best_value;
@@ -95,11 +91,18 @@ struct LineSearch {
       return settle(is_best || (decreased && spare < 1));
     const bool creeping = was_bracketed && high.step - low.step > 0.7 * old_width;
     next = high.step == 0 ? extrapolate(previous) : interpolate(creeping);
-    if (bent && !descends) next = towards_wall(kPastWall * trial.wall);
+    if (!descends) next = towards_wall(kPastWall * trial.wall);
     return Verdict::kContinue;
   }
 
  private:
+  [[nodiscard]] TOC_INLINE bool is_far_enough(const Trial& trial) const {
+    const double slope = trial.point.slope;
+    if (std::abs(slope) <= -kCurvature * trial.start_slope) return true;
+    // Past a wall the slope has jumped, and may never be flat.
+    return trial.wall < INFINITY && (slope > 0 || high.step > 0);
+  }
+
   // The minimum may lie at the bend. Steps that only came near it would never free the search of
   // that variable, so the wall itself is tried before anything shorter.
   [[nodiscard]] TOC_INLINE double towards_wall(double wall) const {
