@@ -27,9 +27,10 @@ lint: .venv/extra-lint $(BUILT)
 	  xargs -P 4 -n 1 $(BIN)/clang-tidy --quiet -p build/cmake
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds can be checked.
+# A backtrace keeps Python's frames alive, and autograd then makes a factored gradient dense.
 sanitize: .venv/extra-test $(BUILT)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=toc \
-	  --tool $(or $(TOOL),memcheck) $(BIN)/python -m pytest -m "cuda and kernels" $(ARGS)
+	  --show-backtrace no --tool $(or $(TOOL),memcheck) $(BIN)/python -m pytest -m "cuda and kernels" $(ARGS)
 
 build: $(BUILT)
 

@@ -16,21 +16,20 @@ HISTORIES = {"ours": None, "ours, history 10": 10}
 
 
 def with_scipy(problem: Bounded, **options: float) -> scipy.optimize.OptimizeResult:
-    """The loss is evaluated on the problem's device."""
     start = problem.start
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        x = torch.tensor(point, device=start.device).view(start.shape).requires_grad_()
+        x = torch.tensor(point).view(start.shape).requires_grad_()
         value = problem.loss(x)
-        return value.item(), torch.autograd.grad(value, x)[0].flatten().cpu().numpy()
+        return value.item(), torch.autograd.grad(value, x)[0].flatten().numpy()
 
     sides = (
-        torch.as_tensor(side, dtype=torch.float64).expand(start.shape).flatten().cpu().numpy()
+        torch.as_tensor(side, dtype=torch.float64).expand(start.shape).flatten().numpy()
         for side in (problem.lower, problem.upper)
     )
     return scipy.optimize.minimize(
         value_and_gradient,
-        start.flatten().cpu().numpy(),
+        start.flatten().numpy(),
         jac=True,
         method="L-BFGS-B",
         bounds=scipy.optimize.Bounds(*sides),
@@ -91,8 +90,8 @@ def measure_large() -> Iterator[Row]:
             result = ours(problem, history_size=history, cuda_graph=graph)
             wait("cuda")
             yield large_row(contender + suffix, start, result.evaluations, result.loss)
-    start = time.perf_counter()
-    peer = with_scipy(problem)
+    on_cpu, start = obstacle(1000), time.perf_counter()
+    peer = with_scipy(on_cpu)
     yield large_row("SciPy", start, peer.nfev, peer.fun)
 
 

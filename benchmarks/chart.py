@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.tables import Row, distinct, number
 
 OURS, PEER, FLOOR = "#1f6fb2", "#b8b8b8", "#444444"
+COLUMNS = 3
 
 
 def bars(axes: Axes, title: str, unit: str, values: dict[str, float]) -> None:
@@ -47,10 +48,25 @@ def draw(results: dict[str, dict], path: Path) -> None:
             for name in distinct(rows, "contender")
         }
         panels.append(("L-BFGS, Burgers' equation", "s for 1,000 iterations", values))
+    if "batch" in results:
+        rows = [row | {"us": row["ms"]} for row in results["batch"]["rows"]]
+        panels.append(
+            (
+                "10,000 Rosenbrock problems",
+                "ms for 50 iterations",
+                times(rows, (), 1, workload="10,000 × 32"),
+            )
+        )
+    if "sparse" in results:
+        leave_out = ("ours, ", "torch Adadelta")
+        rows = [row for row in results["sparse"]["rows"] if row["workload"] == "10M × 64"]
+        panels.append(("Sparse step, 10M × 64", "µs", times(rows, leave_out, 1)))
+    if "delta" in results:
+        rows = [row for row in results["delta"]["rows"] if row["workload"] == "batch 1"]
+        panels.append(("Delta rule update, 8,192 × 8,192", "µs", times(rows, (), 1, part="Update")))
     if panels:
-        figure = Figure(figsize=(4.6 * len(panels), 2.4), layout="constrained")
-        for axes, panel in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-        ):
-            bars(axes, *panel)
+        lines = -(-len(panels) // COLUMNS)
+        figure = Figure(figsize=(4.6 * COLUMNS, 2.4 * lines), layout="constrained")
+        for index, panel in enumerate(panels, 1):
+            bars(figure.add_subplot(lines, COLUMNS, index), *panel)
         figure.savefig(path, dpi=120)

@@ -37,6 +37,10 @@ METHODS = {
     "torch.optim.Adam": Method(torch.optim.Adam),
     "toc.AdaHessian": Method(toc.AdaHessian),
     "toc.AdaHessian, exact": Method(toc.AdaHessian, double_backward=True),
+    "toc.DeltaRule": Method(partial(toc.DeltaRule, lr=0.1)),
+    "toc.MirrorDescent": Method(
+        partial(toc.MirrorDescent, lr=0.05, mirror_map="elastic_net", l1=0.01, momentum=0.9)
+    ),
     # L-BFGS takes several iterations on each batch, and needs large ones.
     "torch.optim.LBFGS": Method(partial(torch.optim.LBFGS, **_LBFGS), batch=8 * BATCH),
     "toc.LBFGS": Method(partial(toc.LBFGS, **_LBFGS), batch=8 * BATCH),

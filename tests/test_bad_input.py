@@ -118,23 +118,28 @@ def tied_through_data(optimizer, param, group):
     param.data = optimizer.param_groups[1 - group]["params"][1].data
 
 
-@every_optimizer
+SPOILED = {
+    negative_lr: "lr must be",
+    nan_decay: "(weight_decay|momentum) must be",
+    sparse_gradient: "gradient of parameter . is sparse",
+    resized_gradient: r"gradient of parameter . has shape \[2\]",
+    retyped_gradient: "gradient of parameter . has dtype torch.float64",
+    tied_through_data: "overlap in memory",
+}
+
+
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 @pytest.mark.parametrize("group", [0, 1])
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("case", "spoil"),
     [
-        (negative_lr, "lr must be"),
-        (nan_decay, "(weight_decay|momentum) must be"),
-        (sparse_gradient, "gradient of parameter . is sparse"),
-        (resized_gradient, r"gradient of parameter . has shape \[2\]"),
-        (retyped_gradient, "gradient of parameter . has dtype torch.float64"),
-        (tied_through_data, "overlap in memory"),
+        pytest.param(case, spoil, id=f"{case.ours.__name__}-{spoil.__name__}")
+        for case in (ADADELTA, ADAHESSIAN, MIRROR, DELTA)
+        for spoil in SPOILED
+        if not (case is ADADELTA and spoil is sparse_gradient)
     ],
 )
-def test_failed_step_changes_nothing(case, device, earlier_steps, group, spoil, message):
-    if case is ADADELTA and spoil is sparse_gradient:
-        pytest.skip("Adadelta takes sparse gradients")
+def test_failed_step_changes_nothing(case, device, earlier_steps, group, spoil):
     params = make_params(device, shapes=[(5,)] * 4)
     optimizer = case.ours([{"params": params[:2]}, {"params": params[2:]}])
     for _ in range(earlier_steps):
@@ -142,7 +147,7 @@ def test_failed_step_changes_nothing(case, device, earlier_steps, group, spoil, 
     hessians = give_gradients(params)
     spoil(optimizer, optimizer.param_groups[group]["params"][1], group)
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=SPOILED[spoil]):
         case.step(optimizer, hessians)
     assert_same(snapshot(optimizer), before)
 

@@ -16,8 +16,8 @@ from .._tensors import is_capturing
 
 aten = torch.ops.aten
 
-# On an H100 a matrix product and the dense step are as quick at a few more samples than this.
-MOST_ROWS = 64
+# At 64 samples a matrix product and the dense step are about as quick, on a CPU as on a GPU.
+MOST_ROWS = 48
 
 
 def most_rows(outputs: int, inputs: int) -> int:
