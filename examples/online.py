@@ -11,17 +11,13 @@ from torch import Tensor, nn
 
 import torch_optim_cuda as toc
 from examples import data
+from examples.train import accuracy
 
 SAMPLES_PER_CHECK = 200
 
 
-@torch.no_grad()
-def accuracy(model: nn.Module, images: data.Images) -> float:
-    return (model(images.test_x).argmax(1) == images.test_y).float().mean().item()
-
-
 def learn(images: data.Images, width: int, epochs: int) -> list[tuple[int, float]]:
-    """Returns the held-out accuracy against the number of samples seen."""
+    """Returns the held-out accuracy, in percent, against the number of samples seen."""
     model = nn.Sequential(
         nn.Flatten(),
         toc.nn.DeltaLinear(images.train_x[0].numel(), width),
@@ -55,11 +51,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     images, start = data.digits(args.device), time.perf_counter()
     seen, accuracies = zip(*learn(images, args.width, args.epochs), strict=True)
     seconds = time.perf_counter() - start
-    print(f"{accuracies[-1]:.1%} on held-out digits after {seen[-1]:,} samples, in {seconds:.1f} s")
+    print(
+        f"{accuracies[-1]:.1f}% on held-out digits after {seen[-1]:,} samples, in {seconds:.1f} s"
+    )
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.plot(seen, [100 * value for value in accuracies])
+    axes.plot(seen, accuracies)
     axes.set(
         xlabel="Samples seen",
         ylabel="Held-out accuracy (%)",

@@ -173,3 +173,12 @@ def test_checkpoint_hooks_see_the_whole_state(case):
     )
     target.load_state_dict(source.state_dict())
     assert seen == [9] * len(SHAPES)
+
+
+@every_optimizer
+def test_loading_leaves_only_options_in_the_groups(case):
+    optimizer = case.ours(make_params("cpu"))
+    take_step(case, optimizer)
+    names = set(optimizer.param_groups[0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert set(optimizer.param_groups[0]) == names

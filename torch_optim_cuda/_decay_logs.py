@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import functional
 from ._optimizer import State
-from ._tensors import is_capturing
+from ._tensors import require_state_can_start
 from .functional._sparse_adadelta import CLOCK_ENTRIES
 
 _LOG = "decay_log"
@@ -60,12 +60,7 @@ class DecayLogs:
             functional.settle_adadelta([entry["square_avg"]], [entry["acc_delta"]], [entry[_LOG]])
 
     def _start(self, entry: Entry) -> Tensor:
-        if is_capturing():
-            raise RuntimeError(
-                f"{self._owner}: state cannot be created while a CUDA graph is captured, because "
-                "every replay would reset it. Run one step with a sparse gradient before the "
-                "capture."
-            )
+        require_state_can_start(self._owner, "one step with a sparse gradient")
         # A log made under inference mode could not be edited outside it.
         with torch.inference_mode(False):
             log = entry[_LOG] = functional.new_decay_log(entry["square_avg"])

@@ -42,11 +42,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
         store = self._store_type(self._name, self._state_names)
-        loaded = [
-            saved | {"params": own["params"]}
-            for saved, own in zip(groups, self.param_groups, strict=True)
-        ]
-        store.refresh(state, loaded, start=False)
+        store.refresh(state, groups, start=False)
         return lambda: setattr(self, "_store", store)
 
     def _update(self, apply: Callable[[Batch], None], hessians: PerParam | None = None) -> None:

@@ -29,12 +29,18 @@ def _require_one_device(*args: Any) -> None:
         raise RuntimeError(f"torch_optim_cuda: all tensors must be on one device, got {devices}")
 
 
-def in_place(name: str) -> Callable[..., None]:
-    """An op that writes to its first argument, a list that may hold parameters."""
-    op = getattr(torch.ops.torch_optim_cuda, name).default
-    torch.library.register_fake(op, _require_one_device, lib=_library)
+def registered(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """An op that autograd does not see. `fake` stands in for it on meta tensors."""
+    op: Callable[..., Any] = getattr(torch.ops.torch_optim_cuda, name).default
+    torch.library.register_fake(op, fake, lib=_library)  # type: ignore[arg-type]
     # Autograd's default fallback would visit every tensor only to find nothing to record.
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return op
+
+
+def in_place(name: str) -> Callable[..., None]:
+    """An op that writes to its first argument, a list that may hold parameters."""
+    op = registered(name, _require_one_device)
 
     def call(written: Sequence[Tensor], *args: Any) -> None:
         if not written:
@@ -48,14 +54,6 @@ def in_place(name: str) -> Callable[..., None]:
             torch.autograd.graph.increment_version(written)
 
     return call
-
-
-def with_result(name: str, empty_result: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An op that returns a tensor, and that autograd does not see."""
-    op: Callable[..., Tensor] = getattr(torch.ops.torch_optim_cuda, name).default
-    torch.library.register_fake(op, empty_result, lib=_library)  # type: ignore[arg-type]
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return op
 
 
 find_overlap = torch.ops.torch_optim_cuda.find_overlap.default

@@ -28,6 +28,10 @@ def all_params(groups: Iterable[Group]) -> list[Tensor]:
     return params
 
 
+def _with_params(groups: Sequence[Group], sources: Sequence[Group]) -> list[Group]:
+    return [new | {"params": old["params"]} for new, old in zip(groups, sources, strict=True)]
+
+
 def evaluate(closure: Closure | None) -> Any:
     if closure is None:
         return None
@@ -45,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._constructing = True  # The parameters are checked in one go, not after each group.
         super().__init__(params, defaults)
         del self._constructing
-        check_parameters(self._name, all_params(self.param_groups))
+        self._admit_groups(0)
 
     @property
     def _name(self) -> str:
@@ -86,10 +90,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         try:
             self._check_groups(self.param_groups[:1] + self.param_groups[-1:])
             if not hasattr(self, "_constructing"):
-                check_parameters(self._name, all_params(self.param_groups))
+                self._admit_groups(len(self.param_groups) - 1)
         except Exception:
             self.param_groups.pop()
             raise
+
+    def _admit_groups(self, first: int) -> None:
+        """Takes on the new groups, from `first`. If it raises, they are not added."""
+        check_parameters(self._name, all_params(self.param_groups))
 
     def _check_groups(self, groups: Sequence[Group], *, wait: bool = True) -> None:
         for group in groups:
@@ -115,8 +123,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             params = dict(zip(all_params(groups), all_params(self.param_groups), strict=True))
             for key, entry in saved["state"].items():
                 state[params.get(key, key)] = dict(entry) if key in params else entry
+            groups = _with_params(groups, self.param_groups)
             finish.append(self._adopt(state, groups))
-            return {"state": {}, "param_groups": groups}
+            # torch copies the groups deeply, so they get their numbers back.
+            return {"state": {}, "param_groups": _with_params(groups, saved["param_groups"])}
 
         def install_state(_: torch.optim.Optimizer) -> None:
             self.state = state
@@ -147,6 +157,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
         """Checks a checkpoint's state and replaces its tensors with copies.
 
-        It must leave the optimizer alone. What it returns runs once the state is in place.
+        `groups` has its options and our parameters. This must leave the optimizer alone. What it
+        returns runs once the state is in place.
         """
         raise NotImplementedError

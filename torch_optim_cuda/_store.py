@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames
-from ._tensors import first_positions, is_capturing
+from ._tensors import first_positions, require_state_can_start
 
 
 class Placed(NamedTuple):
@@ -145,11 +145,7 @@ class Store:
         self._objects, self._numbers = self._observe(state, groups)
 
     def _pack(self, names: StateNames, params: list[Tensor], state: State) -> Pack:
-        if is_capturing():
-            raise RuntimeError(
-                f"{self.owner}: state cannot be created while a CUDA graph is captured, because "
-                "every replay would reset it. Run one step before the capture."
-            )
+        require_state_can_start(self.owner)
         # State made under inference mode could not be loaded into or edited outside it.
         with torch.inference_mode(False):
             return Pack(names, params, [state.get(param, {}) for param in params])

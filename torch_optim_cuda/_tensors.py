@@ -93,3 +93,11 @@ def check_gradient(owner: str, param: Tensor, position: int) -> None:
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def require_state_can_start(owner: str, first_step: str = "one step") -> None:
+    if is_capturing():
+        raise RuntimeError(
+            f"{owner}: state cannot be created while a CUDA graph is captured, because every "
+            f"replay would reset it. Run {first_step} before the capture."
+        )

@@ -12,7 +12,7 @@ from . import owners
 from .gradient import MOST_ROWS, FactoredGradient, Factors, most_rows
 
 aten = torch.ops.aten
-_fused = _ops.with_result(
+_fused: Callable[..., Tensor] = _ops.registered(
     "delta_forward", lambda weight, x, *_: x.new_empty(len(x), len(weight[0]))
 )
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import functional
 from .._elementwise import Batch, ElementwiseOptimizer
-from .._optimizer import Closure, Group, all_params, evaluate
+from .._optimizer import Closure, all_params, evaluate
 from .._options import FLAG, NON_NEGATIVE, Option
 from .._pack import COMPENSATION
 from .._tensors import check_gradient, is_capturing
@@ -55,16 +55,14 @@ class DeltaRule(ElementwiseOptimizer):
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "maximize": maximize, "factored": factored}
         super().__init__(params, defaults)
-        self._claim()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._claim()
 
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        if not hasattr(self, "_constructing"):
-            self._claim()
+    def _admit_groups(self, first: int) -> None:
+        super()._admit_groups(first)
+        self._claim()
 
     def _claim(self) -> None:
         self._claimed = all_params(self.param_groups)
@@ -97,10 +95,8 @@ class DeltaRule(ElementwiseOptimizer):
         for param in self._large.values():
             if (grad := param.grad) is None:
                 continue
-            entry, factors = (
-                self.state.get(param),
-                factors_of(grad) if param.is_contiguous() else None,
-            )
+            entry = self.state.get(param)
+            factors = factors_of(grad) if param.is_contiguous() else None
             if factors is not None:
                 require_replayable(grad)
             if store.is_factored(entry):

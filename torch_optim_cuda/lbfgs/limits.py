@@ -46,14 +46,14 @@ def _first(mask: Tensor) -> tuple[tuple[int, ...], str]:
 
 def _may_be_pairs(bounds: Sequence[Any]) -> bool:
     """For two variables, SciPy's [(min, max), (min, max)] would pass for (lower, upper)."""
-    return all(
-        len(side) == 2
-        if isinstance(side, (tuple, list))
-        else isinstance(bounds, list)
-        and not isinstance(side, Tensor)
-        and getattr(side, "shape", ()) == (2,)
-        for side in bounds
-    )
+
+    def is_pair(side: Any) -> bool:
+        if isinstance(side, (tuple, list)):
+            return len(side) == 2
+        is_array_of_two = not isinstance(side, Tensor) and getattr(side, "shape", ()) == (2,)
+        return is_array_of_two and isinstance(bounds, list)
+
+    return all(map(is_pair, bounds))
 
 
 def sides_of(owner: str, bounds: Any) -> tuple[Any, Any]:

@@ -107,13 +107,9 @@ class LBFGS(FusedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"callback": self.callback, "result": self.result}
 
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        try:
-            limits.of_groups(self.param_groups[-1:], len(self.param_groups) - 1)
-        except Exception:
-            self.param_groups.pop()
-            raise
+    def _admit_groups(self, first: int) -> None:
+        super()._admit_groups(first)
+        limits.of_groups(self.param_groups[first:], first)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -219,8 +215,7 @@ class LBFGS(FusedOptimizer):
 
     def _adopt(self, saved: State, groups: list[Group]) -> Callable[[], None]:
         params = self._params()
-        pairs = zip(groups, self.param_groups, strict=True)
-        limits.of_groups([group | {"params": own["params"]} for group, own in pairs])
+        limits.of_groups(groups)
         if saved.get(params[0]):
             saved[params[0]] = state.loaded(saved[params[0]], params, groups[0])
         return lambda: None

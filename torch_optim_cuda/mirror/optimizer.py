@@ -87,22 +87,12 @@ class MirrorDescent(ElementwiseOptimizer):
             "l1": l1,
         }
         super().__init__(params, defaults)
-        self._check_new_groups(self.param_groups)
 
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        if not hasattr(self, "_constructing"):
-            try:
-                self._check_new_groups([param_group])
-            except Exception:
-                self.param_groups.pop()
-                raise
-
-    def _check_new_groups(self, groups: list[Group]) -> None:
-        """They are the last of `param_groups`."""
+    def _admit_groups(self, first: int) -> None:
+        super()._admit_groups(first)
         maps.check_own_options_are_used(self._name, self.param_groups)
-        starts = starts_of(self.param_groups, self.state)
-        starts = starts[len(starts) - len(all_params(groups)) :]
+        earlier = len(all_params(self.param_groups[:first]))
+        starts = starts_of(self.param_groups, self.state)[earlier:]
         # A frozen parameter is checked if it ever gets a gradient.
         frozen = [isinstance(s.param, nn.Parameter) and not s.param.requires_grad for s in starts]
         check_starts(self._name, [s for s, skip in zip(starts, frozen, strict=True) if not skip])
