@@ -4,6 +4,7 @@ project(torch_optim_cuda LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -56,7 +57,14 @@ if(TOC_WITH_CUDA)
   add_operator_library(cuda cu cuh)
   target_compile_definitions(_ops_cuda PRIVATE USE_CUDA)
   target_compile_options(_ops_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0;--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>")
   # A private copy of the CUDA runtime, so that torch's may be any version.
   target_link_options(_ops_cuda PRIVATE -Wl,--exclude-libs,ALL)
+  set(nvcc_version ${CMAKE_CUDA_COMPILER_VERSION})
+  list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 endif()
+
+# For `python -m torch_optim_cuda`.
+set_property(SOURCE csrc/ops/backend_cpu.cpp PROPERTY COMPILE_DEFINITIONS
+  TOC_CXX_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  TOC_NVCC_VERSION="${nvcc_version}" TOC_CUDA_ARCHITECTURES="${architectures}")

@@ -8,6 +8,8 @@ from .delta import DeltaRule
 from .lbfgs import LBFGS, Result, minimize
 from .mirror import MirrorDescent
 
+__version__ = "0.1.0"
+
 __all__ = [
     "LBFGS",
     "AdaHessian",
