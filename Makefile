@@ -41,7 +41,7 @@ sanitize: .venv/extra-test $(BUILT)
 	  --show-backtrace no --tool $(or $(TOOL),memcheck) $(BIN)/python -m pytest -m "cuda and kernels" $(ARGS)
 
 ASAN := build/asan
-ASAN_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+ASAN_FLAGS := -O0 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
   -D_GLIBCXX_ASSERTIONS
 
 # The tests import a copy of the package. Python is not instrumented, so ASan is preloaded, with the
@@ -55,7 +55,7 @@ sanitize-cpu: .venv/extra-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  $(BIN)/python -m pytest -o pythonpath="$(ASAN)/lib ." --capture=sys -m "not cuda" \
-	  $(or $(ARGS),tests -m "kernels and not cuda")
+	  $(or $(ARGS),tests -k "kernels or _ops.py or any_arguments.py")
 
 build: $(BUILT)
 

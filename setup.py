@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
 import warnings
 from pathlib import Path
 
@@ -38,9 +37,10 @@ def find_torch() -> Path:
     return Path(spec.origin).parent
 
 
-def find_tool(name: str) -> str:
-    """An environment that has not been activated holds its tools outside PATH."""
-    tool = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+def find_tool(name: str, attribute: str) -> str:
+    """Asks the tool's Python package first: its folder is on PATH only in an active environment."""
+    package = importlib.util.find_spec(name) and importlib.import_module(name)
+    tool = shutil.which(name, path=getattr(package, attribute, "")) or shutil.which(name)
     if tool is None:
         raise PlatformError(f"the build needs {name}: run `pip install cmake ninja`")
     return tool
@@ -125,7 +125,7 @@ def parallelism() -> tuple[int, int]:
 def configure(cmake: str, folder: Path) -> None:
     options = {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
+        "CMAKE_MAKE_PROGRAM": find_tool("ninja", "BIN_DIR"),
         "TOC_TORCH_DIR": find_torch(),
         "TOC_WITH_CUDA": NVCC is not None,
     }
@@ -148,7 +148,7 @@ def configure(cmake: str, folder: Path) -> None:
 class BuildWithCMake(build_ext):
     def build_extensions(self) -> None:
         # A fixed folder keeps rebuilds incremental, and clang-tidy reads its compile commands.
-        cmake, folder = find_tool("cmake"), ROOT / "build" / "cmake"
+        cmake, folder = find_tool("cmake", "CMAKE_BIN_DIR"), ROOT / "build" / "cmake"
         files, architectures = parallelism()
         configure(cmake, folder)
         # On the command line, a change of this number would compile everything again.
