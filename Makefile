@@ -51,7 +51,7 @@ sanitize-cpu: .venv/extra-test
 	  -c 'import torch; print(*torch.__path__)')"
 	cmake --build $(ASAN)
 	rm -rf $(ASAN)/lib && mkdir $(ASAN)/lib && cp -r torch_optim_cuda $(ASAN)/lib
-	rm $(ASAN)/lib/*/*.so && cp $(ASAN)/*.so $(ASAN)/lib/torch_optim_cuda
+	rm -f $(ASAN)/lib/*/*.so && cp $(ASAN)/*.so $(ASAN)/lib/torch_optim_cuda
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  $(BIN)/python -m pytest -o pythonpath="$(ASAN)/lib ." --capture=sys -m "not cuda" \
