@@ -1,6 +1,6 @@
 """Fused CUDA and CPU optimizers for PyTorch."""
 
-from . import functional, nn
+from . import functional, integrations, nn
 from .adadelta import Adadelta
 from .adahessian import AdaHessian
 from .curvature import hessian_diagonal
@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "functional",
     "hessian_diagonal",
+    "integrations",
     "minimize",
     "nn",
 ]

@@ -1,0 +1,95 @@
+"""Recognises who calls a step, and refuses the closures that would make it silently wrong.
+
+GradScaler, Lightning and Accelerate have no public way to tell an optimizer of themselves.
+"""
+
+import inspect
+import sys
+from functools import partial
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+
+from ._optimizer import Closure
+
+_CALLBACK = "Trainer(callbacks=[toc.integrations.lightning.AdaHessianCallback()])"
+_ACCUMULATE = "optimizer.optimizer.accumulate(closure), then optimizer.step()"
+CURVATURE_HINT = (
+    f"In Lightning, use {_CALLBACK}.\n"
+    "In Transformers, use toc.integrations.transformers.Trainer or AdaHessianMixin.\n"
+    f"In Accelerate, call {_ACCUMULATE}."
+)
+CLOSURE_HINT = (
+    "The Transformers Trainer passes none, and neither does a GradScaler, as in Lightning's "
+    '"16-mixed".'
+)
+
+
+def _running_step(kind: type) -> dict[str, Any] | None:
+    """The local variables of the `step` method of a `kind` that has called us."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), kind):
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return None
+
+
+def calling_scaler() -> GradScaler | None:
+    call = _running_step(GradScaler)
+    return call["self"] if call else None
+
+
+def _from_lightning(closure: Closure | None) -> tuple[Any, Any]:
+    """The LightningModule and the closure that Lightning has wrapped in its hooks, or Nones."""
+    if isinstance(closure, partial) and getattr(closure.func, "__name__", "") == "_wrap_closure":
+        return closure.args[0], closure.args[-1]
+    return None, None
+
+
+def only_runs_hooks(closure: Closure) -> bool:
+    """Lightning turns a manual `step()` into a step with such a closure."""
+    return getattr(_from_lightning(closure)[1], "__name__", "") == "do_nothing_closure"
+
+
+def check_for_curvature(owner: str, closure: Closure | None) -> None:
+    module, _ = _from_lightning(closure)
+    if getattr(module, "automatic_optimization", False):
+        raise RuntimeError(
+            f"{owner}: Lightning's closure cannot be repeated as it is, since it also logs, "
+            f"accumulates and clips. Use {_CALLBACK}."
+        )
+    _check_accelerate(owner, f"Call {_ACCUMULATE}.")
+
+
+def check_for_search(owner: str, closure: Closure) -> None:
+    module, _ = _from_lightning(closure)
+    if getattr(module, "automatic_optimization", False):
+        if module.trainer.accumulate_grad_batches > 1:
+            raise RuntimeError(
+                f"{owner}: with accumulate_grad_batches, Lightning's closure evaluates only the "
+                "last batch. Set it to 1, or sum over the batches in a closure of your own."
+            )
+        if module.trainer.gradient_clip_val:
+            raise RuntimeError(
+                f"{owner}: a clipped gradient is not that of the loss, and would mislead the "
+                "search. Remove the Trainer's gradient_clip_val."
+            )
+    _check_accelerate(owner, "Turn that off, and sum over any micro-batches inside the closure.")
+
+
+def _check_accelerate(owner: str, remedy: str) -> None:
+    library = sys.modules.get("accelerate.optimizer")
+    call = library and _running_step(library.AcceleratedOptimizer)
+    if not call or call["closure"] is None:
+        return
+    if call["self"].gradient_state.num_steps > 1:
+        raise RuntimeError(
+            f"{owner}: with gradient_accumulation_steps, Accelerate drops the closures of all "
+            f"micro-batches but the last. {remedy}"
+        )
+    if call["self"].scaler is not None:
+        raise RuntimeError(
+            f'{owner}: with mixed_precision="fp16", Accelerate unscales the gradients before the '
+            f"closure has computed them. {remedy}"
+        )
