@@ -15,7 +15,7 @@ ADAHESSIAN = partial(toc.AdaHessian, lr=0.05)
 LBFGS = partial(toc.LBFGS, max_iter=3, bounds=(-1.0, None))
 FIRST_ORDER = {
     "Adadelta": toc.Adadelta,
-    "MirrorDescent": partial(toc.MirrorDescent, lr=0.1, mirror_map="signed_entropy", momentum=0.5),
+    "MirrorDescent": partial(toc.MirrorDescent, lr=0.1, mirror_map="p_norm", p=1.5, momentum=0.5),
     "DeltaRule": partial(toc.DeltaRule, lr=0.01),
 }
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -120,15 +120,28 @@ def closure_loop(model, make_optimizer, data):
         optimizer.step(closure)
 
 
-def exact_loop(model, steps, clip=None):
+def exact_loop(model, steps, clip=None, **options):
     """AdaHessian with one backward pass over each whole group."""
-    optimizer = ADAHESSIAN(model.parameters())
+    optimizer = ADAHESSIAN(model.parameters(), **options)
     for group in steps:
         optimizer.zero_grad()
         (sum(classify(model, batch) for batch in group) / len(group)).backward(create_graph=True)
         if clip:
             clip(list(model.parameters()))
         optimizer.step()
+
+
+def reset_accelerate():
+    """It keeps its settings in singletons."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def give_scaler(accelerator, scaler):
+    """Accelerate would make none on the CPU."""
+    accelerator.scaler, accelerator.native_amp = scaler, True
 
 
 def assert_same(model, reference, tolerance=1e-6):

@@ -166,6 +166,15 @@ def test_learning_rate_finder_and_a_second_fit(lit, tmp_path):
     assert_same(module.network, plain("cpu")[0])
 
 
+def test_weight_averaging_ends_at_the_average(lit):
+    """Its last epoch runs forward only, for the sake of batch norm."""
+    averaging = lit.pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+    module = lit.Module(network())
+    lit.fit(module, batches(2), max_epochs=3, callbacks=[averaging])
+    average = averaging._average_model.parameters()
+    torch.testing.assert_close(list(module.parameters()), list(average), rtol=0, atol=0)
+
+
 def test_under_its_other_name(lit):
     twin = pytest.importorskip("pytorch_lightning")
 

@@ -40,7 +40,7 @@ def calling_scaler() -> GradScaler | None:
     return call["self"] if call else None
 
 
-def _from_lightning(closure: Closure | None) -> tuple[Any, Any]:
+def _from_lightning(closure: Closure) -> tuple[Any, Any]:
     """The LightningModule and the closure that Lightning has wrapped in its hooks, or Nones."""
     if isinstance(closure, partial) and getattr(closure.func, "__name__", "") == "_wrap_closure":
         return closure.args[0], closure.args[-1]
@@ -52,7 +52,7 @@ def only_runs_hooks(closure: Closure) -> bool:
     return getattr(_from_lightning(closure)[1], "__name__", "") == "do_nothing_closure"
 
 
-def check_for_curvature(owner: str, closure: Closure | None) -> None:
+def check_for_curvature(owner: str, closure: Closure) -> None:
     module, _ = _from_lightning(closure)
     if getattr(module, "automatic_optimization", False):
         raise RuntimeError(
@@ -81,7 +81,7 @@ def check_for_search(owner: str, closure: Closure) -> None:
 def _check_accelerate(owner: str, remedy: str) -> None:
     library = sys.modules.get("accelerate.optimizer")
     call = library and _running_step(library.AcceleratedOptimizer)
-    if not call or call["closure"] is None:
+    if not call:
         return
     if call["self"].gradient_state.num_steps > 1:
         raise RuntimeError(

@@ -60,8 +60,11 @@ def _run_batch(loop: Any, optimizer: Any, batch_idx: int, kwargs: dict[str, Any]
         return run()
     _check(loop.trainer, kwargs)
     closure = loop._make_closure(kwargs, optimizer, batch_idx)
-    closure._step_fn = _Batch(loop.trainer, adahessian, closure, kwargs)
-    closure._backward_fn = closure._zero_grad_fn = None
+    if closure._backward_fn is None:  # Weight averaging's last epoch only updates batch norm.
+        adahessian.zero_grad()
+    else:
+        closure._step_fn = _Batch(loop.trainer, adahessian, closure, kwargs)
+        closure._backward_fn = closure._zero_grad_fn = None
     with (
         replaced(loop, "_make_closure", lambda *_: closure),
         adahessian.register_step_pre_hook(_call_closure_once),
