@@ -31,6 +31,7 @@ def arguments(device, batch):
         int(Phase.ENTRY),
         True,
         *Settings(max_iter=5),
+        None,
     ]
     known = (
         lists
@@ -88,3 +89,29 @@ def test_no_machine_state_writes_outside_the_buffers(device, batch, fields, phas
     args["history"] = [surrounded(part) for part in args["history"]]
     ops.lbfgs_advance_(**args | {"phase": phase})
     assert all((memory[[0, 1, 3, 4]] == 7).all() for memory in surroundings)
+
+
+class LoneShard:
+    sharded = True
+
+    def agree(self, loss, totals):
+        return loss
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("stored", [torch.float64, torch.float32, torch.float16])
+@pytest.mark.parametrize("length", [5, 70_001])
+def test_products_taken_before_the_decision_give_the_same_steps(device, length, stored):
+    curvature = torch.rand(length, dtype=torch.float64, device=device) * 30 + 1
+    points = []
+    for team in (None, LoneShard()):
+        solver = Solver.create(length, 7, torch.float64, stored, torch.device(device))
+        solver.team = team
+        x = torch.ones_like(curvature)
+        for phase in [Phase.ENTRY] + 11 * [Phase.TRIAL]:
+            loss = Loss(0.0, (curvature * (x**4 + x**2)).sum())
+            grad = curvature * (4 * x**3 + 2 * x)
+            solver.advance([x], [grad], loss, phase, Settings(max_iter=99), move=True)
+        assert solver.report().pairs == 7
+        points.append(x)
+    torch.testing.assert_close(*points, rtol=1e-6, atol=1e-9)

@@ -58,6 +58,7 @@ def arguments(name, device, *, packed=False):
         **dict.fromkeys(["momentum", "floor", "l1"], 0.5),
         "mirror_map": "negative_entropy",
         "simplex_dim": -1,
+        "places": [24, 6, 2, 1, 5, 1],
         "p": 3.0,
         "sums": tensors(torch.float32),
         "layout": layout if packed else None,

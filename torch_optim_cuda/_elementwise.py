@@ -1,29 +1,20 @@
 """The base of the optimizers that update each element by itself, from packed state."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ._batch import Batch, batch_of, split_crossing
+from ._distributed import checkpoint
+from ._distributed.shards import local, part
 from ._optimizer import FusedOptimizer, Group, PerParam, State, all_params
 from ._options import check_options
 from ._pack import StateNames
-from ._store import Placed, Store
-from ._tensors import check_gradient, check_like, check_parameters, first_positions
-from .functional import Packed
-
-
-class Batch(NamedTuple):
-    """The parameters of one pack that have a gradient: the work of one op call."""
-
-    group: Group
-    positions: list[int]
-    params: list[Tensor]
-    grads: list[Any]
-    state: dict[str, list[Tensor]]
-    packed: Packed
+from ._store import Store
+from ._tensors import check_gradient, check_like, check_parameters, first_positions, is_capturing
 
 
 class ElementwiseOptimizer(FusedOptimizer):
@@ -31,6 +22,8 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     _state_names: ClassVar[StateNames]
     _store_type: ClassVar[type[Store]] = Store
+    _coupling_option: ClassVar[str | None] = None
+    """The option by which elements depend on each other, if any. See `_crosses_shards`."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
@@ -44,6 +37,18 @@ class ElementwiseOptimizer(FusedOptimizer):
         store = self._store_type(self._name, self._state_names)
         store.refresh(state, groups, start=False)
         return lambda: setattr(self, "_store", store)
+
+    def _crosses_shards(self, param: Tensor, value: Any) -> bool:
+        """Whether the option couples elements on different ranks. All must answer alike."""
+        raise NotImplementedError
+
+    def _only_creates_state(self) -> bool:
+        """Serves distributed checkpoint's first step, which must leave no other trace."""
+        if self.state or torch.compiler.is_compiling() or is_capturing():
+            return False
+        if asked := checkpoint.asks_for_state(self.param_groups, all_params(self.param_groups)):
+            self._store.refresh(self.state, self.param_groups)
+        return asked
 
     def _update(self, apply: Callable[[Batch], None], hessians: PerParam | None = None) -> None:
         """Applies the update to every parameter that has a gradient, or raises and does nothing."""
@@ -72,6 +77,8 @@ class ElementwiseOptimizer(FusedOptimizer):
             except RuntimeError:
                 self._check_batch(batch, hessians)  # Names the cause in the user's terms.
                 raise
+            if batch.sharded and not torch.compiler.is_compiling():
+                torch.autograd.graph.increment_version(batch.sharded)  # The op saw only shards.
 
     def _init_group(self, views: list[Tensor]) -> None:
         """Dynamo runs a method of this name eagerly, and takes over the tensors that it lists."""
@@ -92,30 +99,24 @@ class ElementwiseOptimizer(FusedOptimizer):
         self._store.refresh(self.state, self.param_groups)
 
     def _batches(self) -> list[Batch]:
-        batches = [self._batch(placed) for placed in self._store.placed]
+        batches = [batch_of(placed, self.param_groups) for placed in self._store.placed]
+        if self._store.sharded and (option := self._coupling_option):
+            batches = [
+                piece
+                for batch in batches
+                for piece in split_crossing(batch, batch.group[option], self._crosses_shards)
+            ]
         return [batch for batch in batches if batch.params]
-
-    def _batch(self, placed: Placed) -> Batch:
-        pack, group, positions = placed
-        params = pack.params
-        grads = [param.grad for param in params]
-        rows = []
-        if [grad for grad in grads if grad is None]:
-            rows = [row for row, grad in enumerate(grads) if grad is not None]
-            positions = [positions[row] for row in rows]
-            params = [params[row] for row in rows]
-            grads = [grads[row] for row in rows]
-        packed = Packed(pack.layout, rows)
-        return Batch(self.param_groups[group], positions, params, grads, pack.buffers, packed)
 
     def _check_batch(self, batch: Batch, hessians: PerParam | None) -> None:
         if not torch.compiler.is_compiling():  # A test of lr would compile its value in.
             check_options(self._name, self._options, batch.group, wait=False)
-        for position, param in zip(batch.positions, batch.params, strict=True):
+        for position, param in zip(batch.positions, batch.sharded or batch.params, strict=True):
             self._check_inputs(position, param, hessians)
 
     def _check_inputs(self, position: int, param: Tensor, hessians: PerParam | None) -> None:
         check_gradient(self._name, param, position)
         if hessians is not None:
             what = f"hessian of parameter {position}"
-            check_like(self._name, what, hessians[position], param, "the parameter", or_wider=True)
+            own = part(hessians[position], param)
+            check_like(self._name, what, own, local(param), "the parameter", or_wider=True)

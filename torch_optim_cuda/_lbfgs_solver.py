@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,13 +10,17 @@ from torch import Tensor
 from . import _ops
 
 _advance = _ops.in_place("lbfgs_advance_")
+_survey = _ops.in_place("lbfgs_survey_")
 _move = _ops.in_place("lbfgs_move_")
 
 # As in csrc/launch/lbfgs.h and csrc/rules/lbfgs/. The op checks the shapes that follow from them.
 _PADDING, _PADDING_IN_BATCH = 32, 4
 _MACHINE_DOUBLES = 64
-_POINT, _GRADIENT, _DIRECTION, _VECTORS = 0, 1, 4, 5
+_POINT, _GRADIENT, _VECTORS_PER_SET, _DIRECTION, _VECTORS = 0, 1, 2, 4, 5
 _UNSEEN = 2
+_MEASURES, _PRODUCTS = 18, 4
+MAXIMA = slice(11, _MEASURES)
+"""Of a shard's totals. All others are sums."""
 
 
 class Phase(IntEnum):
@@ -64,6 +68,15 @@ class Settings(NamedTuple):
     maximize: bool = False
 
 
+class Team(Protocol):
+    """The ranks that solve one problem together."""
+
+    sharded: bool
+
+    def agree(self, loss: Loss, totals: Tensor | None) -> Loss:
+        """Returns the loss of all ranks, and merges a shard's totals in place."""
+
+
 def real_count(tensor: Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
 
@@ -94,8 +107,9 @@ def shapes(length: int, capacities: Sequence[int], batch: Sequence[int] = ()) ->
 class Solver:
     """A view of `tensors`, which may be an optimizer's state and have other entries too."""
 
-    def __init__(self, tensors: dict[str, Any]) -> None:
+    def __init__(self, tensors: dict[str, Any], team: Team | None = None) -> None:
         self.tensors = tensors
+        self.team = team
         self.limits: Tensor | None = None
         """Three vectors: the lower and upper bounds and the L1 weights. A batch may share them."""
         self.batched = tensors["machine"].dim() > 1
@@ -178,6 +192,11 @@ class Solver:
         `wait` makes the next `report` cheap, and lets the GPU compute the direction meanwhile.
         """
         tensors, wait = self.tensors, wait and not self.batched
+        totals = None
+        if self.team is not None and self.team.sharded:
+            totals = self._survey(params, grads, settings)
+        if self.team is not None:
+            loss = self.team.agree(loss, totals)
         _advance(
             params,
             grads,
@@ -192,8 +211,18 @@ class Solver:
             int(phase),
             move,
             *settings,
+            totals,
         )
         self._mailbox_is_current = wait
+
+    def _survey(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], settings: Settings
+    ) -> Tensor:
+        vectors, machine, history = map(self.tensors.__getitem__, ("vectors", "machine", "history"))
+        totals: Tensor = machine.new_zeros(_MEASURES + (self.capacity + 1) * _PRODUCTS)
+        options = settings.line_search, settings.maximize
+        _survey(params, grads, vectors, machine, self.limits, history, totals, *options)
+        return totals
 
     def move(self, params: Sequence[Tensor]) -> None:
         _move(params, self.tensors["vectors"], self.tensors["machine"], self.limits)
@@ -243,6 +272,11 @@ class Solver:
         self.set_fields(
             **{name: report[name] for name in Report._fields[Report._fields.index("accepted") :]}
         )
+
+    def hold(self, begin: int, values: Tensor) -> None:
+        """Notes that the numbers from `begin` have always had these values, as frozen ones have."""
+        for point in (_POINT, _POINT + _VECTORS_PER_SET):
+            self.tensors["vectors"][point, begin : begin + len(values)] = values
 
     def expect_pair(self, step: Tensor, gradient: Tensor) -> None:
         """Notes a move that was made from a point with this gradient. `locate` must follow."""

@@ -1,6 +1,5 @@
 """Removes GradScaler's loss scale from curvature, which the scaler itself knows nothing about."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -8,16 +7,19 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
+from ._distributed.ranks import Ranks
+from ._distributed.shards import local
+from ._frames import frames
+from ._optimizer import all_params
+
 
 def calling_scaler() -> GradScaler | None:
     """The scaler whose method is running. It has no public way to tell an optimizer of itself."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in frames():
         if frame.f_code.co_name == "step" and isinstance(
             found := frame.f_locals.get("self"), GradScaler
         ):
             return found
-        frame = frame.f_back
     return None
 
 
@@ -40,9 +42,11 @@ def unscale(
     if fresh or not has_unscaled(scaler, optimizer):
         scaler.unscale_(optimizer)
     overflows = _record(scaler, optimizer)["found_inf_per_device"].values()
-    if curvature := [tensor for tensor in curvature if tensor.numel() > 0]:
-        torch._foreach_mul_(curvature, 1 / scaler.get_scale())
-        if not torch.nn.utils.get_total_norm(curvature, float("inf")).isfinite():
-            for flag in overflows:
-                flag.fill_(1)  # Unless the scaler lowers its scale, every later step overflows too.
+    overflowed = False
+    if shards := [shard for shard in map(local, curvature) if shard.numel() > 0]:
+        torch._foreach_mul_(shards, 1 / scaler.get_scale())
+        overflowed = not torch.nn.utils.get_total_norm(shards, float("inf")).isfinite()
+    if curvature and Ranks.of(all_params(optimizer.param_groups)).any(overflowed):
+        for flag in overflows:
+            flag.fill_(1)  # Unless the scaler lowers its scale, every later step overflows too.
     return not any(overflows)

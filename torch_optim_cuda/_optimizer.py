@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ._distributed import checkpoint
 from ._options import Option, check_options
 from ._tensors import check_parameters
 
@@ -19,6 +20,9 @@ Closure = Callable[[], Any]
 Group = dict[str, Any]
 PerParam = Sequence[Tensor | None]
 State = MutableMapping[Tensor, Any]
+
+# Raised when earlier releases could not read a checkpoint. One without a version has the first.
+FORMAT_VERSION = 1
 
 
 def all_params(groups: Iterable[Group]) -> list[Tensor]:
@@ -111,6 +115,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                         f"and {other!r}"
                     )
 
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        # Distributed checkpoint refuses to load where a key is missing, as in torch's checkpoints.
+        return saved if checkpoint.is_calling() else saved | {"format_version": FORMAT_VERSION}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of the state. A checkpoint that does not fit changes nothing."""
         # torch would cast float32 state to a 16-bit parameter's dtype, share memory with the
@@ -119,6 +128,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         finish: list[Callable[[], None]] = []
 
         def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            if (version := saved.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(
+                    f"{self._name}: the checkpoint has format version {version!r}, but this "
+                    f"release reads up to {FORMAT_VERSION}. Upgrade torch_optim_cuda."
+                )
             groups = self._saved_groups(saved["param_groups"])
             params = dict(zip(all_params(groups), all_params(self.param_groups), strict=True))
             for key, entry in saved["state"].items():

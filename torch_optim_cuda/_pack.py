@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._distributed.shards import Parts, is_sharded, local, part, wrapped
 from ._tensors import STATE_DTYPE
 
 COMPENSATION = "compensation"
@@ -24,12 +25,22 @@ class StateNames(NamedTuple):
     """Whether each parameter has a pack to itself."""
 
 
+class Sharded(NamedTuple):
+    """What a pack of DTensors remembers from step to step."""
+
+    grads: Parts
+    hessians: Parts
+    crossing: dict[Any, list[bool]]
+    """Which parameters need other ranks for their step, and under which conditions."""
+
+
 def _signature(param: Tensor) -> tuple[Any, ...]:
-    return id(param), param.shape, param.stride(), param.dtype, param.device
+    shard = local(param)
+    return id(param), id(shard), shard.shape, shard.stride(), shard.dtype, shard.device
 
 
 class Pack:
-    """Holds the state of parameters that have one device and one dtype.
+    """Holds the state of parameters that have one device, one dtype and one way of sharding.
 
     `entries` has each parameter's state as views of the buffers, for `optimizer.state`. It starts
     as a copy of `initial`, and as zero where that has nothing.
@@ -40,12 +51,14 @@ class Pack:
     ) -> None:
         self.names = names
         self.params = params
+        self.shards = list(map(local, params))
+        self.sharded = Sharded(Parts(), Parts(), {}) if is_sharded(params[0]) else None
         self._signatures = [_signature(param) for param in params]
         dtype, device = STATE_DTYPE[params[0].dtype], params[0].device
         moments = names.moments + ((COMPENSATION,) if dtype != params[0].dtype else ())
 
         slots, size = [], 0
-        for param in params:
+        for param in self.shards:
             # State follows its parameter's order in memory, without any gaps that it has.
             slots.append((param.shape, torch.empty_like(param, device="meta").stride(), size))
             size += -(-param.numel() // _ALIGNMENT) * _ALIGNMENT
@@ -54,26 +67,28 @@ class Pack:
         self.layout = torch.tensor([row + [0] * (width - len(row)) for row in rows], device="cpu")
 
         self.buffers: dict[str, list[Tensor]] = {COMPENSATION: []}
-        views: dict[str, Sequence[Tensor]] = {}
+        self.entries: list[dict[str, Tensor]] = [{} for _ in params]
         for name in names.counters:
             buffer = torch.zeros(len(params), dtype=torch.float32, device=device)
             self.buffers[name] = [buffer]
-            views[name] = [buffer[row] for row in range(len(params))]
+            for row, entry in enumerate(self.entries):
+                entry[name] = buffer[row]
         for name in moments:
             buffer = torch.zeros(size, dtype=dtype, device=device)
             self.buffers[name] = [buffer]
-            views[name] = [buffer.as_strided(*slot) for slot in slots]
+            for entry, param, slot in zip(self.entries, params, slots, strict=True):
+                entry[name] = wrapped(buffer.as_strided(*slot), param)
 
-        self.entries = [{name: views[name][row] for name in views} for row in range(len(params))]
         with torch.no_grad():
             for entry, values in zip(self.entries, initial, strict=True):
                 for name in entry.keys() & values.keys():
-                    entry[name].copy_(torch.as_tensor(values[name]).reshape(entry[name].shape))
+                    view, value = local(entry[name]), part(values[name], entry[name])
+                    view.copy_(torch.as_tensor(value).reshape(view.shape))
         self._addresses = self._current_addresses()
-        self.storages = [self.buffers[name][0].untyped_storage() for name in views]
+        self.storages = [self.buffers[name][0].untyped_storage() for name in self.entries[0]]
 
     def _current_addresses(self) -> list[int]:
-        return [view.data_ptr() for entry in self.entries for view in entry.values()]
+        return [local(view).data_ptr() for entry in self.entries for view in entry.values()]
 
     def is_intact(self, state: Mapping[Tensor, Mapping[str, Any]]) -> bool:
         """Whether the parameters are as they were, and `state` still shows the buffers."""

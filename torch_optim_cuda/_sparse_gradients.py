@@ -3,9 +3,8 @@
 from torch import Tensor
 
 from . import functional
-from ._elementwise import Batch
+from ._batch import Batch
 from ._tensors import check_like
-from .functional import Packed
 
 
 def _has_even_rows(tensor: Tensor) -> bool:
@@ -59,14 +58,4 @@ def _split(owner: str, batch: Batch) -> list[Batch]:
         else:
             batch.grads[i] = grad.to_dense()
             dense.append(i)
-    return [_select(batch, dense), _select(batch, tables)] if dense and tables else [batch]
-
-
-def _select(batch: Batch, chosen: list[int]) -> Batch:
-    rows = batch.packed.rows
-    return batch._replace(
-        positions=[batch.positions[i] for i in chosen],
-        params=[batch.params[i] for i in chosen],
-        grads=[batch.grads[i] for i in chosen],
-        packed=Packed(batch.packed.layout, [rows[i] for i in chosen] if rows else chosen),
-    )
+    return [batch.select(dense), batch.select(tables)] if dense and tables else [batch]

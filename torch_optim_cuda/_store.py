@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._distributed.shards import shard_of, sharding_of
 from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames
 from ._tensors import first_positions, require_state_can_start
@@ -57,6 +58,8 @@ class Store:
         self.names = names
         self.placed: list[Placed] = []
         self._packed: list[Tensor] = []
+        self.sharded: list[Tensor] = []
+        """The packed parameters that are DTensors. `_packed` has the others."""
         self._stateless: list[Tensor] = []
         self._storages: list[int] = []
         self._objects: list[object] = []
@@ -76,6 +79,8 @@ class Store:
         numbers = [len(group["params"]) for group in groups]
         numbers += map(torch._C._storage_Use_Count, self._storages)
         numbers += map(Tensor.data_ptr, self._packed)
+        if self.sharded:
+            numbers += map(Tensor.data_ptr, map(shard_of, self.sharded))
         return [*params, *state, *gc.get_referents(*state.values())], numbers
 
     def is_current(self, state: State, groups: list[Group]) -> bool:
@@ -121,7 +126,7 @@ class Store:
                 stateless.append(param)
                 continue
             apart = position if names[position].alone else None
-            waiting[group, param.device, param.dtype, apart].append(position)
+            waiting[group, param.device, param.dtype, sharding_of(param), apart].append(position)
         fresh = [
             Placed(
                 self._pack(names[positions[0]], [params[i] for i in positions], state),
@@ -139,9 +144,11 @@ class Store:
                 state[param].update(entry)
         # The op checks the first call's arguments before it writes. Python must check the others'.
         self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
-        self._packed = [param for pack, _, _ in self.placed for param in pack.params]
+        packs = [pack for pack, _, _ in self.placed]
+        self._packed = [param for pack in packs if not pack.sharded for param in pack.params]
+        self.sharded = [param for pack in packs if pack.sharded for param in pack.params]
         self._stateless = stateless
-        self._storages = [s._cdata for pack, _, _ in self.placed for s in pack.storages]
+        self._storages = [s._cdata for pack in packs for s in pack.storages]
         self._objects, self._numbers = self._observe(state, groups)
 
     def _pack(self, names: StateNames, params: list[Tensor], state: State) -> Pack:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from . import _ops
+from ._distributed.shards import is_sharded, local
 
 # The dtype of the arithmetic and of the state, for each dtype that a parameter may have.
 STATE_DTYPE = {
@@ -38,17 +39,21 @@ def check_parameters(owner: str, params: Sequence[Tensor]) -> None:
                 f"{owner}: parameter {position} has dtype {param.dtype}, but must be float32, "
                 "float64, bfloat16, float16 or complex. Leave integer tensors out of the optimizer."
             )
-        if param.layout != torch.strided or hasattr(param, "__tensor_flatten__"):
+        if param.layout != torch.strided or hasattr(local(param), "__tensor_flatten__"):
             raise TypeError(
-                f"{owner}: parameter {position} must be a plain dense tensor, but is a "
-                f"{type(param).__name__} with layout {param.layout}"
+                f"{owner}: parameter {position} must be a dense tensor or a DTensor of one, but is "
+                f"a {type(local(param)).__name__} with layout {param.layout}"
+            )
+        if is_sharded(param) and any(place.is_partial() for place in param.placements):  # type: ignore[attr-defined]
+            raise TypeError(
+                f"{owner}: parameter {position} is a partial sum, but must be sharded or replicated"
             )
         # These two get their memory later, and are checked again before their first step.
         if not (param.is_meta or is_lazy(param)):
             by_device[param.device].append(position)
 
     for positions in by_device.values():
-        if found := _ops.find_overlap([params[position] for position in positions]):
+        if found := _ops.find_overlap([local(params[position]) for position in positions]):
             first, second = (positions[index] for index in found)
             if first == second:
                 raise ValueError(

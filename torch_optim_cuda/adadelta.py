@@ -10,8 +10,9 @@ from torch.optim.adadelta import adadelta as torch_adadelta
 from torch.optim.optimizer import ParamsT
 
 from . import functional
+from ._batch import Batch
 from ._decay_logs import DecayLogs, Entry, copy_logs, drop_logs
-from ._elementwise import Batch, ElementwiseOptimizer
+from ._elementwise import ElementwiseOptimizer
 from ._optimizer import Closure, Group, PerParam, State, all_params, evaluate
 from ._options import FLAG, FRACTION, NON_NEGATIVE, Option, either, one_of
 from ._pack import COMPENSATION, StateNames

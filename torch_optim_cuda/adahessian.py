@@ -9,7 +9,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import ParamsT
 
 from . import _loss_scale, functional
-from ._elementwise import Batch, ElementwiseOptimizer
+from ._batch import Batch
+from ._elementwise import ElementwiseOptimizer
 from ._optimizer import Closure, Group, PerParam, State, all_params, evaluate
 from ._options import (
     DECAY,
@@ -25,6 +26,7 @@ from ._options import (
     pair,
 )
 from ._pack import COMPENSATION, StateNames
+from .curvature import blocks
 from .curvature.estimator import PROGRESS, Curvature, Estimator
 
 
@@ -84,6 +86,7 @@ class AdaHessian(ElementwiseOptimizer):
     _state_names = StateNames(
         counters=("step", "hessian_step"), moments=("exp_avg", "exp_hessian_diag_sq")
     )
+    _coupling_option = "average"
 
     def __init__(
         self,
@@ -123,6 +126,7 @@ class AdaHessian(ElementwiseOptimizer):
         super().__init__(params, defaults)
         self.grad_scaler = grad_scaler
         self._estimator = Estimator(self._name, buffers)
+        self.param_groups[0].update(self._estimator.progress())
 
     @property
     def needs_curvature(self) -> bool:
@@ -160,6 +164,8 @@ class AdaHessian(ElementwiseOptimizer):
         measures it by finite differences. Without either, it comes from `accumulate`, or from the
         graph that `backward(create_graph=True)` has left.
         """
+        if closure is None and hessian is None and self._only_creates_state():
+            return None
         scaler = self._active_scaler()
         scaled = scaler is not None
         if hessian is not None:
@@ -174,6 +180,9 @@ class AdaHessian(ElementwiseOptimizer):
         self._update(lambda batch: _apply(batch, curvature), curvature.values)
         self._estimator.advance(self.param_groups, curvature)
         return loss
+
+    def _crosses_shards(self, param: Tensor, value: Any) -> bool:
+        return blocks.cross_shards(param, value)
 
     def _given(self, hessian: PerParam) -> Curvature:
         values = [hessian] if isinstance(hessian, Tensor) else list(hessian)
@@ -202,16 +211,12 @@ class AdaHessian(ElementwiseOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         # The probes' position travels in the groups: distributed checkpoint wants every key of
-        # `state` to be a parameter. It stays there only while torch collects them.
+        # `state` to be a parameter, and in its flat form restores only keys that the groups have.
         self.param_groups[0].update(self._estimator.progress())
-        try:
-            return super().state_dict()
-        finally:
-            for name in PROGRESS:
-                del self.param_groups[0][name]
+        return super().state_dict()
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
-        progress = {name: groups[0].pop(name, 0) for name in PROGRESS}
+        progress = {name: groups[0].setdefault(name, 0) for name in PROGRESS}
         check_options(self._name, dict.fromkeys(PROGRESS, integer(0, 2**63)), progress)
         for param in all_params(self.param_groups):
             if "step" in state.get(param, ()):
@@ -228,12 +233,21 @@ class AdaHessian(ElementwiseOptimizer):
 
 def _apply(batch: Batch, curvature: Curvature) -> None:
     group, state = batch.group, batch.state
-    values: Any = curvature.values
-    probe = curvature.unsubtracted
+    probe, average = curvature.unsubtracted, group["average"]
+    measured: Any = curvature.values
+    values = None if measured is None else [measured[position] for position in batch.positions]
+    if values is not None and batch.memory is not None:
+        values = batch.memory.hessians(values, batch.sharded)
+    if values is not None and batch.crosses_shards:
+        if probe is not None:
+            values = probe.differences(batch.positions, values, batch.grads)
+        pairs = zip(values, batch.sharded, strict=True)
+        values = [blocks.means(value, param, average) for value, param in pairs]
+        probe = average = None
     functional.adahessian(
         batch.params,
         batch.grads,
-        None if values is None else [values[position] for position in batch.positions],
+        values,
         state["exp_avg"],
         state["exp_hessian_diag_sq"],
         state["step"],
@@ -243,7 +257,7 @@ def _apply(batch: Batch, curvature: Curvature) -> None:
         eps=group["eps"],
         weight_decay=group["weight_decay"],
         hessian_power=group["hessian_power"],
-        average=group["average"],
+        average=average,
         max_update=group["max_update"],
         bias_correction=group["bias_correction"],
         maximize=group["maximize"],

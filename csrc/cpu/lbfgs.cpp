@@ -65,6 +65,17 @@ class Passes {
     }
   }
 
+  // What `multiply` would have, where the ranks have agreed on the products already.
+  void take_agreed() const {
+    if (machine_.new_pair != 0) {
+      for_each_block(
+          [&](int64_t /*share*/, int64_t first, int width) { store_pair(first, width); });
+    }
+    for (int i = 0; i < pair_count() * kProductCount; ++i) {
+      problem_.gram.product(pair_count(), i) = agreed_product(machine_, i, problem_.agreed);
+    }
+  }
+
   void combine() const {
     for_each_block(
         [&](int64_t /*share*/, int64_t first, int width) { combine_block(first, width); });
@@ -107,11 +118,12 @@ class Passes {
     alignas(64) double g[kColumns];
     alignas(64) double y_new[kColumns];
     const Real* gradient = vectors_.get(latest_, kGradient) + first;
-    const Stored* newest = pair(count - 1) + vectors_.length + first;
+    const Real* previous = vectors_.get(1 - latest_, kGradient) + first;
+    const double inverse_scale = 1 / machine_.y_scale;
 #pragma omp simd
     for (int i = 0; i < width; ++i) {
       g[i] = gradient[i];
-      y_new[i] = widen(newest[i]);
+      y_new[i] = widen(to_history<Stored>(gradient[i], previous[i], inverse_scale));
     }
     for (int age = 0; age < count; ++age, products += kProductCount) {
       const Stored* s = pair(age) + first;
@@ -173,11 +185,33 @@ void advance(const Context& context, const Problem<Real>& problem, const History
       array_of<double>(allocate, int64_t{Gram::kScratchPerPair} * problem.gram.capacity));
   machine.evaluate(problem.settings, problem.sign * problem.loss.get(), problem.measures.data);
   const Passes<Real, Stored> passes(context, working, history);
-  if (machine.needs_products()) passes.multiply(allocate);
+  if (machine.needs_products()) {
+    problem.agreed != nullptr ? passes.take_agreed() : passes.multiply(allocate);
+  }
   Recursion(OneThread{}, problem.settings, machine, working.gram).run();
   if (machine.new_direction != 0) passes.combine();
   then();
   if (report != nullptr) std::memcpy(report, &machine, sizeof(Machine));
+}
+
+template <class Real, class Stored>
+void survey(const Context& context, const Problem<Real>& problem, const History& history,
+            const Allocate& allocate, double* totals) {
+  std::copy_n(problem.measures.data, kMeasureCount, totals);
+  double* scratch =
+      array_of<double>(allocate, int64_t{Gram::kScratchPerPair} * problem.gram.capacity);
+  const auto take = [&](bool own_pair, const History& pairs, int capacity) {
+    Machine plan = supposing_accepted(*problem.vectors.machine, totals, own_pair);
+    Problem<Real> planned = problem.with_plan(&plan, capacity);
+    planned.gram.use_scratch(scratch);
+    Passes<Real, Stored>(context, planned, pairs).multiply(allocate);
+    const int count = plan.pair_count(capacity);
+    for (int i = 0; i < count * kProductCount; ++i) {
+      put_product(plan, i, planned.gram.product(count, i), totals);
+    }
+  };
+  take(true, History::of_one_slot<Stored>(allocate, problem.vectors.length), 1);
+  take(false, history, problem.gram.capacity);
 }
 
 TOC_INSTANTIATE_LBFGS()

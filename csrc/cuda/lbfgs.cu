@@ -78,23 +78,33 @@ __device__ void with_machine(Machine* stored, double* mailbox, const Function& f
 }
 
 // A warp for each measure.
-template <class Real>
-__global__ void decide(const __grid_constant__ Problem<Real> problems) {
-  const Problem<Real> problem = problems.at(blockIdx.y);
-  const Partials& partials = problem.measures;
-  __shared__ double measures[kMeasureCount];
+__device__ void merge_measures(const Partials& partials, double* measures) {
   const int index = threadIdx.x / kWarp;
   const auto merge = [&](double a, double b) { return merge_total<Measures>(index, a, b); };
-  const double value = problem.sign * problem.loss.get();
   double total = 0;
   for (int i = threadIdx.x % kWarp; i < partials.used; i += kWarp) {
     total = merge(total, partials.data[i * kMeasureCount + index]);
   }
   total = cuda::warp_reduce(total, merge);
   if (threadIdx.x % kWarp == 0) measures[index] = total;
+}
+
+template <class Real>
+__global__ void decide(const __grid_constant__ Problem<Real> problems) {
+  const Problem<Real> problem = problems.at(blockIdx.y);
+  __shared__ double measures[kMeasureCount];
+  const double value = problem.sign * problem.loss.get();
+  merge_measures(problem.measures, measures);
   with_machine(problem.vectors.machine, nullptr, [&](Machine& machine) {
     if (threadIdx.x == 0) machine.evaluate(problem.settings, value, measures);
   });
+}
+
+// A shard's measures, and its plans for the history and for the trial's own pair.
+__global__ void suppose(Partials partials, const Machine* machine, double* totals, Machine* plans) {
+  merge_measures(partials, totals);
+  __syncthreads();
+  if (threadIdx.x < 2) plans[threadIdx.x] = supposing_accepted(*machine, totals, threadIdx.x == 1);
 }
 
 // How the blocks of `multiply` share the pairs that the history holds at present.
@@ -134,6 +144,47 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
 }
 
+// Calls `done(i, total)` for each product that `multiply` has left in parts, newest pair first.
+template <class Done>
+__device__ void sum_products(const double* partials, int blocks, int count, const Done& done) {
+  const Sharing sharing(count, blocks);
+  const auto partial = [&](int i, int stripe) {
+    return partials[stripe * sharing.groups * kGroupProducts + i];
+  };
+  if (sharing.stripes > 16) {
+    return Block{}.sum_rows(
+        count * kProductCount, [&](int /*i*/) { return Range{0, sharing.stripes}; }, partial, done);
+  }
+  Block{}.each(count * kProductCount, [&](int i) {
+    double total = 0;
+#pragma unroll 8
+    for (int stripe = 0; stripe < sharing.stripes; ++stripe) total += partial(i, stripe);
+    done(i, total);
+  });
+}
+
+__global__ void __launch_bounds__(kTeamThreads, 1)
+    collect(const Machine* plan, int capacity, const double* partials, int blocks, double* totals) {
+  sum_products(partials, blocks, plan->pair_count(capacity),
+               [&](int i, double total) { put_product(*plan, i, total, totals); });
+}
+
+// All that is left of the first pass where the ranks have agreed on the products.
+template <class Real, class Stored>
+__global__ void store_pair(const __grid_constant__ Problem<Real> problem,
+                           const __grid_constant__ History history) {
+  const Machine& machine = *problem.vectors.machine;
+  const int64_t packs = problem.vectors.length / kWidth<Real>;
+  const int64_t pack = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (machine.new_pair == 0 || pack >= packs) return;
+  const int capacity = problem.gram.capacity;
+  auto* pair = problem.template pair<Stored>(
+      history, machine.slot(machine.pair_count(capacity) - 1, capacity));
+  const NewPair<Real, Stored> made(problem.vectors, machine);
+  pack_at<Real>(pair, pack) = made.s(pack);
+  pack_at<Real>(pair, packs + pack) = made.y(pack);
+}
+
 __device__ Gram with_scratch(Gram gram, double* scratch) {
   gram.use_scratch(scratch + int64_t{blockIdx.y} * Gram::kScratchPerPair * gram.capacity);
   return gram;
@@ -157,24 +208,12 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
   with_machine(problem.vectors.machine, mailbox, [&](Machine& machine) {
     if (!machine.needs_products()) return;
     const int count = machine.pair_count(gram.capacity);
-    const Sharing sharing(count, blocks);
-    const auto partial = [&](int i, int stripe) {
-      return partials[stripe * sharing.groups * kGroupProducts + i];
-    };
-    const auto done = [&](int i, double total) {
-      gram.products[count - 1 - i / kProductCount][i % kProductCount] = total;
-    };
-    if (sharing.stripes > 16) {
-      Block{}.sum_rows(
-          count * kProductCount, [&](int /*i*/) { return Range{0, sharing.stripes}; }, partial,
-          done);
+    const auto done = [&](int i, double total) { gram.product(count, i) = total; };
+    if (problem.agreed == nullptr) {
+      sum_products(partials, blocks, count, done);
     } else {
-      Block{}.each(count * kProductCount, [&](int i) {
-        double total = 0;
-#pragma unroll 8
-        for (int stripe = 0; stripe < sharing.stripes; ++stripe) total += partial(i, stripe);
-        done(i, total);
-      });
+      Block{}.each(count * kProductCount,
+                   [&](int i) { done(i, agreed_product(machine, i, problem.agreed)); });
     }
     Recursion(Block{}, problems.settings, machine, gram).run();
   });
@@ -253,7 +292,11 @@ void advance(const Context& context, const Problem<Real>& problem, const History
   double* partials = scratch + scratch_size;
   const auto grid = [&](int64_t each) { return dim3(each, count); };
   decide<<<grid(1), kMeasureCount * kWarp, 0, stream>>>(problem);
-  multiply<Real, Stored><<<grid(blocks), kThreads, 0, stream>>>(problem, history, partials);
+  if (problem.agreed == nullptr) {
+    multiply<Real, Stored><<<grid(blocks), kThreads, 0, stream>>>(problem, history, partials);
+  } else {
+    store_pair<Real, Stored><<<grid(tiles), kThreads, 0, stream>>>(problem, history);
+  }
   const int team = count > 64 ? kThreads : kTeamThreads;
   recurse<<<grid(1), team, 0, stream>>>(problem, scratch, partials, blocks,
                                         report != nullptr ? mailbox() : nullptr);
@@ -269,6 +312,26 @@ void advance(const Context& context, const Problem<Real>& problem, const History
     cuda::check(cudaEventSynchronize(decided.get()));
     std::memcpy(report, mailbox(), sizeof(Machine));
   }
+}
+
+template <class Real, class Stored>
+void survey(const Context& context, const Problem<Real>& problem, const History& history,
+            const Allocate& allocate, double* totals) {
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  const int64_t length = problem.vectors.length;
+  auto* plans = array_of<Machine>(allocate, 2);
+  suppose<<<1, kMeasureCount * kWarp, 0, stream>>>(problem.measures, problem.vectors.machine,
+                                                   totals, plans);
+  const auto take = [&](Machine* plan, const History& pairs, int capacity) {
+    const int blocks = product_blocks(1, ceil_div(length, kWidth<Real> * kThreads), capacity);
+    double* partials = array_of<double>(allocate, int64_t{blocks} * kGroupProducts);
+    multiply<Real, Stored>
+        <<<blocks, kThreads, 0, stream>>>(problem.with_plan(plan, capacity), pairs, partials);
+    collect<<<1, kTeamThreads, 0, stream>>>(plan, capacity, partials, blocks, totals);
+  };
+  take(plans + 1, History::of_one_slot<Stored>(allocate, length), 1);
+  take(plans, history, problem.gram.capacity);
+  cuda::check(cudaGetLastError());
 }
 
 TOC_INSTANTIATE_LBFGS()

@@ -34,6 +34,41 @@ __device__ double shrunk(Stored value) {
   }
 }
 
+// The packs of the pair that the plan adds, as they are stored.
+template <class Real, class Stored>
+class NewPair {
+ public:
+  __device__ NewPair(const Vectors<Real>& vectors, const Machine& machine)
+      : vectors_(vectors),
+        latest_(index_of(machine.latest, 1)),
+        s_factor_(1 / machine.s_scale),
+        y_factor_(1 / machine.y_scale) {}
+
+  __device__ Packed<Stored, Real> s(int64_t pack) const {
+    return difference(kPoint, pack, s_factor_);
+  }
+  __device__ Packed<Stored, Real> y(int64_t pack) const {
+    return difference(kGradient, pack, y_factor_);
+  }
+
+ private:
+  __device__ Packed<Stored, Real> difference(VectorIndex index, int64_t pack, double factor) const {
+    const auto now = pack_at<Real>(vectors_.get(latest_, index), pack);
+    const auto before = pack_at<Real>(vectors_.get(1 - latest_, index), pack);
+    Packed<Stored, Real> result;
+#pragma unroll
+    for (int i = 0; i < kWidth<Real>; ++i) {
+      result.values[i] = to_history<Stored>(now.values[i], before.values[i], factor);
+    }
+    return result;
+  }
+
+  const Vectors<Real>& vectors_;
+  int latest_;
+  double s_factor_;
+  double y_factor_;
+};
+
 // The first pass, for the group that begins `first` pairs before the newest, which is stored on the
 // way. `pair(row)` is that row of the group. It takes every `stride`th pack, from `begin`.
 template <class Real, class Stored, int kGroup, class Pair>
@@ -43,19 +78,8 @@ __device__ __forceinline__ void multiply_group(const Vectors<Real>& vectors, con
                                                double (&sums)[kGroup * kProductCount]) {
   const bool stores = machine.new_pair != 0 && first == 0;
   const int latest = index_of(machine.latest, 1);
-  const double s_factor = 1 / machine.s_scale;
-  const double y_factor = 1 / machine.y_scale;
+  const NewPair<Real, Stored> made(vectors, machine);
   const int64_t packs = vectors.length / kWidth<Real>;
-  const auto difference = [&](VectorIndex index, int64_t pack, double factor) {
-    const auto now = pack_at<Real>(vectors.get(latest, index), pack);
-    const auto before = pack_at<Real>(vectors.get(1 - latest, index), pack);
-    Packed<Stored, Real> result;
-#pragma unroll
-    for (int i = 0; i < kWidth<Real>; ++i) {
-      result.values[i] = to_history<Stored>(now.values[i], before.values[i], factor);
-    }
-    return result;
-  };
 
   for (int64_t pack = begin; pack < packs; pack += stride) {
     Packed<Stored, Real> s[kGroup] = {};
@@ -68,9 +92,9 @@ __device__ __forceinline__ void multiply_group(const Vectors<Real>& vectors, con
       }
     }
     const auto g = pack_at<Real>(vectors.get(latest, kGradient), pack);
-    const auto y_new = difference(kGradient, pack, y_factor);
+    const auto y_new = made.y(pack);
     if (stores) {
-      pack_at<Real>(pair(0), pack) = s[0] = difference(kPoint, pack, s_factor);
+      pack_at<Real>(pair(0), pack) = s[0] = made.s(pack);
       pack_at<Real>(pair(0), packs + pack) = y[0] = y_new;
     }
 #pragma unroll

@@ -7,6 +7,7 @@
 #include "launch/allocate.h"
 #include "launch/launchers.h"
 #include "rules/lbfgs/direction.h"
+#include "rules/lbfgs/shards.h"
 #include "rules/lbfgs/vectors.h"
 
 namespace toc::lbfgs {
@@ -29,6 +30,11 @@ struct History {
     while (slot >= ends[part]) ++part;
     return static_cast<Stored*>(parts[part]) +
            2 * length * (slot - (part > 0 ? ends[part - 1] : 0));
+  }
+
+  template <class Stored>
+  static History of_one_slot(const Allocate& allocate, int64_t length) {
+    return {{array_of<Stored>(allocate, 2 * length)}, {1}};
   }
 };
 
@@ -109,6 +115,7 @@ struct Problem {
   Gram gram;  // Without its scratch.
   Partials measures;
   int64_t history_offset = 0;
+  const double* agreed = nullptr;  // For a shard: the totals of all ranks.
 
   [[nodiscard]] TOC_INLINE Problem at(int64_t row) const {
     Problem one = *this;
@@ -129,6 +136,13 @@ struct Problem {
     return history.pair<Stored>(slot, vectors.length) + history_offset;
   }
 
+  [[nodiscard]] Problem with_plan(Machine* plan, int capacity) const {
+    Problem planned = *this;
+    planned.vectors.machine = plan;
+    planned.gram.capacity = capacity;
+    return planned;
+  }
+
   [[nodiscard]] TOC_INLINE VectorOptions measure_options() const {
     return {vectors.machine, vectors.length, sign, !settings.line_search};
   }
@@ -140,6 +154,11 @@ struct Problem {
 template <class Real, class Stored>
 void advance(const Context& context, const Problem<Real>& problem, const History& history,
              const Allocate& allocate, const std::function<void()>& then, void* report);
+
+// Writes a shard's totals for the measured evaluation, and leaves the machine and history alone.
+template <class Real, class Stored>
+void survey(const Context& context, const Problem<Real>& problem, const History& history,
+            const Allocate& allocate, double* totals);
 
 // The parameters of a batch, or their gradients: one row of `width` numbers for each problem.
 template <class T>
@@ -170,9 +189,11 @@ void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<
 
 }  // namespace toc::lbfgs
 
-#define TOC_INSTANTIATE_LBFGS_FOR(Real, Stored)                                             \
-  template void advance<Real, Stored>(const Context&, const Problem<Real>&, const History&, \
-                                      const Allocate&, const std::function<void()>&, void*);
+#define TOC_INSTANTIATE_LBFGS_FOR(Real, Stored)                                              \
+  template void advance<Real, Stored>(const Context&, const Problem<Real>&, const History&,  \
+                                      const Allocate&, const std::function<void()>&, void*); \
+  template void survey<Real, Stored>(const Context&, const Problem<Real>&, const History&,   \
+                                     const Allocate&, double*);
 
 #define TOC_INSTANTIATE_LBFGS()               \
   TOC_INSTANTIATE_LBFGS_FOR(float, float)     \

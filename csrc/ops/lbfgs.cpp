@@ -15,7 +15,8 @@ using namespace lbfgs;
 
 template <class Real>
 void measure(const Context& context, const Call& call, const Buffers& buffers, Views grads,
-             Problem<Real>& problem) {
+             const Allocate& allocate, Problem<Real>& problem) {
+  problem.measures.data = array_of<double>(allocate, int64_t{Partials::kMost} * kMeasureCount);
   buffers.for_each_type([&]<class T, class Wide, bool kLimited>(std::span<const size_t> positions) {
     if constexpr (std::is_same_v<Wide, Real>) {
       Batch<typename Rules<T, Real, kLimited>::Measure> batch(positions.size());
@@ -84,6 +85,35 @@ double epsilon_of(Views params) {
                     : std::numeric_limits<float>::epsilon();
 }
 
+double* totals_of(const Call& call, const Buffers& buffers, const Tensor& totals, int capacity) {
+  if (buffers.batched()) call.name("totals").fail("are for one problem, not for a batch");
+  return buffers.get<double>("totals", totals, DType::kFloat64, {count_of_totals(capacity)});
+}
+
+void lbfgs_survey(const Tensors& params, const Tensors& grad_list, const Tensor& vectors,
+                  const Tensor& machine, const std::optional<Tensor>& limits,
+                  const Tensors& history_parts, const Tensor& totals, bool line_search,
+                  bool maximize) {
+  Call call("lbfgs_survey_", "params", params, Use::kRead);
+  const Views grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead);
+  const Buffers buffers(call, vectors, machine, limits);
+  const StoredHistory stored = buffers.history(history_parts);
+  double* out = totals_of(call, buffers, totals, stored.capacity);
+  call.require_disjoint();
+
+  const DeviceScope scope = call.enter_device();
+  const Allocate allocate = scratch_on(call.device());
+  buffers.with_types(stored, [&]<class Real, class Stored> {
+    Problem<Real> problem{};
+    problem.settings.line_search = line_search;
+    problem.sign = maximize ? -1 : 1;
+    problem.vectors = buffers.vectors<Real>();
+    problem.gram.capacity = stored.capacity;
+    measure(scope.context, call, buffers, grads, allocate, problem);
+    survey<Real, Stored>(scope.context, problem, stored.history, allocate, out);
+  });
+}
+
 void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor& vectors,
                    const Tensor& machine, const std::optional<Tensor>& limits,
                    const Tensors& history_parts, const Tensor& gram_matrices, const Tensor& scales,
@@ -91,7 +121,7 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
                    const std::optional<Tensor>& loss_tensor, double loss_epsilon, int64_t phase,
                    bool move, double lr, int64_t max_iter, std::optional<int64_t> max_eval,
                    std::optional<double> tolerance_grad, std::optional<double> tolerance_change,
-                   bool line_search, bool maximize) {
+                   bool line_search, bool maximize, const std::optional<Tensor>& totals) {
   Call call("lbfgs_advance_", "params", params, Use::kWrite);
   const Views grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead);
   const Buffers buffers(call, vectors, machine, limits);
@@ -125,6 +155,7 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
       .tolerance_change = tolerance(call.name("tolerance_change"), tolerance_change),
       .precision = {epsilon, std::max(loss_epsilon, epsilon)}};
   void* report_memory = report ? host_report(call, *report) : nullptr;
+  double* agreed = totals ? totals_of(call, buffers, *totals, stored.capacity) : nullptr;
   call.require_disjoint();
 
   const DeviceScope scope = call.enter_device();
@@ -140,22 +171,21 @@ void lbfgs_advance(const Tensors& params, const Tensors& grad_list, const Tensor
                                      buffers.rows<T>(grads), move);
         });
   }
-  const auto run = [&]<class Real>(Problem<Real> problem) {
-    problem.measures.data = array_of<double>(allocate, int64_t{Partials::kMost} * kMeasureCount);
-    measure(scope.context, call, buffers, grads, problem);
-    with_type(stored.dtype, [&]<class Stored> {
-      if constexpr (sizeof(Stored) <= sizeof(Real)) {
-        advance<Real, Stored>(
-            scope.context, problem, stored.history, allocate,
-            [&] {
-              if (move) move_params(scope.context, call, buffers);
-            },
-            report_memory);
-      }
-    });
-  };
-  if (buffers.real() == DType::kFloat64) return run(problem_of(buffers.vectors<double>()));
-  run(problem_of(buffers.vectors<float>()));
+  buffers.with_types(stored, [&]<class Real, class Stored> {
+    Problem<Real> problem = problem_of(buffers.vectors<Real>());
+    if (agreed == nullptr) {
+      measure(scope.context, call, buffers, grads, allocate, problem);
+    } else {
+      problem.measures = {agreed, 1};
+      problem.agreed = agreed;
+    }
+    advance<Real, Stored>(
+        scope.context, problem, stored.history, allocate,
+        [&] {
+          if (move) move_params(scope.context, call, buffers);
+        },
+        report_memory);
+  });
 }
 
 void lbfgs_move(const Tensors& params, const Tensor& vectors, const Tensor& machine,
@@ -171,8 +201,15 @@ const Op kLbfgsAdvance(
     "Tensor? limits, Tensor(d!)[] history, Tensor(e!) gram, Tensor(f!) scales, Tensor(g!)? report, "
     "float loss, Tensor? loss_tensor, "
     "float loss_epsilon, int phase, bool move, float lr, int max_iter, int? max_eval, "
-    "float? tolerance_grad, float? tolerance_change, bool line_search, bool maximize) -> ()",
+    "float? tolerance_grad, float? tolerance_change, bool line_search, bool maximize, "
+    "Tensor? totals=None) -> ()",
     TORCH_BOX(&lbfgs_advance));
+
+// For a shard. Once the ranks have merged their `totals`, `lbfgs_advance_` takes them.
+const Op kLbfgsSurvey(
+    "lbfgs_survey_(Tensor[] params, Tensor[] grads, Tensor(a!) vectors, Tensor machine, "
+    "Tensor? limits, Tensor[] history, Tensor(b!) totals, bool line_search, bool maximize) -> ()",
+    TORCH_BOX(&lbfgs_survey));
 
 const Op kLbfgsMove(
     "lbfgs_move_(Tensor(a!)[] params, Tensor vectors, Tensor machine, Tensor? limits) -> ()",

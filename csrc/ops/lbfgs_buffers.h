@@ -108,6 +108,15 @@ class Buffers {
     });
   }
 
+  // Calls `function.template operator()<Real, Stored>()` for the vectors' and the history's types.
+  template <class Function>
+  void with_types(const StoredHistory& stored, const Function& function) const {
+    with_type(stored.dtype, [&]<class Stored> {
+      if (real_ == DType::kFloat64) return function.template operator()<double, Stored>();
+      if constexpr (sizeof(Stored) <= sizeof(float)) function.template operator()<float, Stored>();
+    });
+  }
+
  private:
   void* check(const char* argument, TensorRef tensor, DType dtype,
               std::initializer_list<int64_t> shape_of_one, bool for_each) const {

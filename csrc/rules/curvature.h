@@ -37,7 +37,7 @@ struct Perturbation {
 };
 
 struct ProbedTensor {
-  uint32_t stream;
+  ProbeStream stream;
   float least_relative;
 };
 

@@ -39,8 +39,14 @@ struct ProbeKey {
   uint32_t sample;
 };
 
+// Which signs a tensor gets.
+struct ProbeStream {
+  int64_t first;  // The position of a shard's first element in its whole parameter.
+  uint32_t number;
+};
+
 // The sign of an element depends on `options.probe`, on `per_tensor.stream` and on the element's
-// row-major position, but not on the device or on the memory layout.
+// row-major position in the whole parameter, but not on the device, the memory layout or sharding.
 template <class Real>
 struct ProbeSign : Read<Real> {
   template <class PerTensor>
@@ -55,26 +61,33 @@ struct ProbeSign : Read<Real> {
     const ProbeKey& key = options.probe;
     const auto draw = static_cast<uint32_t>(*key.draw);
     const auto draw_block = [&](int64_t block) {
-      return philox(key.seed, static_cast<uint32_t>(block), per_tensor.stream, key.sample, draw);
+      return philox(key.seed, static_cast<uint32_t>(block), per_tensor.stream.number, key.sample,
+                    draw);
     };
+    position += per_tensor.stream.first;
     int i = 0;
-    // The CPU's long runs take whole blocks, in loops that vectorise.
-    for (; kMost >= 128 && stride == 1 && position % 128 == 0 && i + 128 <= count;
-         position += 128) {
-      const Bits128 bits = draw_block(position / 128);
-      for (int word = 0; word < 4; ++word, i += 32) {
-        const uint32_t signs = bits.word(word);
-        for (int bit = 0; bit < 32; ++bit) out[i + bit] = sign(signs, bit);
-      }
-    }
     int64_t drawn_block = -1;
     Bits128 bits{};
-    TOC_UNROLL
-    for (; i < kMost && i < count; ++i, position += stride) {
-      if (position >> 7 != drawn_block) bits = draw_block(drawn_block = position >> 7);
-      out[i] =
-          sign(bits.word(static_cast<int>(position >> 5 & 3)), static_cast<int>(position & 31));
+    const auto one_by_one = [&](int end) {
+      TOC_UNROLL
+      for (; i < kMost && i < end; ++i, position += stride) {
+        if (position >> 7 != drawn_block) bits = draw_block(drawn_block = position >> 7);
+        out[i] =
+            sign(bits.word(static_cast<int>(position >> 5 & 3)), static_cast<int>(position & 31));
+      }
+    };
+    // The CPU's long runs take whole blocks, in loops that vectorise.
+    if (kMost >= 128 && stride == 1) {
+      one_by_one(at_most(static_cast<int>(-position & 127), count));
+      for (; i + 128 <= count; position += 128) {
+        const Bits128 whole = draw_block(position / 128);
+        for (int word = 0; word < 4; ++word, i += 32) {
+          const uint32_t signs = whole.word(word);
+          for (int bit = 0; bit < 32; ++bit) out[i + bit] = sign(signs, bit);
+        }
+      }
     }
+    one_by_one(count);
   }
 
  private:
@@ -94,7 +107,7 @@ struct FillProbe {
     Real size;
   };
   struct PerTensor {
-    uint32_t stream;
+    ProbeStream stream;
   };
 
   Real size;

@@ -12,16 +12,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from .._autograd import graph_nodes
+from .._distributed.ranks import Ranks
+from .._distributed.shards import local
 from .._optimizer import Closure, PerParam, evaluate
 from .._tensors import STATE_DTYPE
 from .probe import FULL_PRECISION, Probe
 
 _FLOAT32_BITS = 24
-_AUTOCAST_BITS = (8, 11)  # bfloat16 and float16
+_BITS = {torch.bfloat16: 8, torch.float16: 11}
+_AUTOCAST_BITS = tuple(_BITS.values())
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(STATE_DTYPE[tensor.dtype])
+    return local(tensor).detach().to(STATE_DTYPE[tensor.dtype])
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:
@@ -40,7 +43,7 @@ def _has_cast(loss: Any) -> bool:
 
 
 def is_nan(loss: Any) -> bool:
-    return isinstance(loss, (float, Tensor)) and bool(torch.as_tensor(loss).isnan().any())
+    return isinstance(loss, (float, Tensor)) and bool(local(torch.as_tensor(loss)).isnan().any())
 
 
 def _first_hook(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
@@ -59,8 +62,9 @@ class _Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, grad: Tensor) -> "_Fingerprint":
-        norm = torch.linalg.vector_norm(grad.detach())
-        return cls(StorageWeakRef(grad.untyped_storage()), grad._version, norm)
+        shard = local(grad).detach()
+        norm = torch.linalg.vector_norm(shard)
+        return cls(StorageWeakRef(shard.untyped_storage()), grad._version, norm)
 
     def differs_from(self, earlier: "_Fingerprint") -> bool:
         if self.storage == earlier.storage and self.version != earlier.version:
@@ -72,8 +76,16 @@ class _Fingerprint(NamedTuple):
 class WatchedPass:
     """Runs the closure once, and looks at the gradients as backward delivers them."""
 
-    def __init__(self, probe: Probe, closure: Closure, *, test_zeroing: bool) -> None:
+    def __init__(
+        self,
+        probe: Probe,
+        closure: Closure,
+        stand_in: Callable[[Tensor], Tensor],
+        *,
+        test_zeroing: bool,
+    ) -> None:
         self._probe = probe
+        self._cast: dict[int, int] = {}
         self._bits: list[tuple[int, Tensor]] = []
         self._delivered: dict[int, _Fingerprint] = {}
         self._returned: dict[int, _Fingerprint] = {}
@@ -84,7 +96,9 @@ class WatchedPass:
         """With `test_zeroing`, whether the closure zeroes the gradients before backward."""
         with ExitStack() as hooks:
             for position in probe.positions:
-                param = probe.params[position]
+                param = stand_in(probe.params[position])
+                if param.dtype != probe.params[position].dtype:  # FSDP's mixed precision.
+                    self._cast[position] = _BITS.get(param.dtype, _FLOAT32_BITS)
                 if param._backward_hooks:
                     hooks.enter_context(_first_hook(param, partial(self._remember, position)))
                 hooks.enter_context(param.register_hook(partial(self._on_gradient, position)))
@@ -98,7 +112,7 @@ class WatchedPass:
 
     def _remember(self, position: int, grad: Tensor | None) -> None:
         if grad is not None and grad.layout == torch.strided:
-            self._before_hooks[position] = grad.detach().clone()
+            self._before_hooks[position] = local(grad).detach().clone()
 
     def _on_gradient(self, position: int, grad: Tensor | None) -> None:
         if self._bait is not None:
@@ -107,13 +121,13 @@ class WatchedPass:
                 self.zeroes, param.grad = False, None
         if grad is None or grad.layout != torch.strided:
             return
-        before = self._before_hooks.pop(position, None)
+        self._returned[position] = _Fingerprint.of(grad)
+        grad, before = local(grad), self._before_hooks.pop(position, None)
         # A hook that only masks entries commutes with the subtraction.
         if before is not None and ((grad != before) & (grad != 0) & before.isfinite()).any():
             self._changed_by_hook = position
         if grad.dtype == torch.float32 and grad.numel() > 0:
             self._bits.append((position, _bits_in_use(grad)))
-        self._returned[position] = _Fingerprint.of(grad)
         self._outdated = True
         # Queued twice, so as to run after DDP's own callback has averaged the gradients.
         queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -150,7 +164,7 @@ class WatchedPass:
         used: dict[int, int] = {}
         for position, bits in self._bits:
             used[position] = max(used.get(position, 0), int(bits))
-        precisions = [FULL_PRECISION] * len(self._probe.params)
+        precisions = [self._cast.get(i, FULL_PRECISION) for i in range(len(self._probe.params))]
         narrow = {i: bits for i, bits in used.items() if 0 < bits <= max(_AUTOCAST_BITS)}
         if narrow and (set(narrow.values()) & set(_AUTOCAST_BITS) or _has_cast(self.loss)):
             precision = min(bits for bits in _AUTOCAST_BITS if bits >= max(narrow.values()))
@@ -169,14 +183,14 @@ def losses_agree(
         return False
     predicted = 0.0
     for position, moved in probe.moved_copies(probe.n_samples - 1):
-        step = _wide(moved) - _wide(probe.params[position])
+        step = _wide(moved) - _wide(probe.shards[position])
         for grad in (perturbed[position], grads[position]):
             if grad is not None:
                 predicted += float((_wide(grad).conj() * step).real.sum()) / 2
     return abs(change - predicted) <= 0.1 * abs(predicted)
 
 
-def gradients_repeat(first: PerParam, second: PerParam, perturbed: PerParam) -> bool:
+def gradients_repeat(first: PerParam, second: PerParam, perturbed: PerParam, ranks: Ranks) -> bool:
     """Whether two gradients at θ differ by little more than non-deterministic kernels explain."""
 
     def distance(others: PerParam) -> float:
@@ -186,6 +200,7 @@ def gradients_repeat(first: PerParam, second: PerParam, perturbed: PerParam) -> 
             if grad is not None
         )
 
-    size = _norm(grad for grad in first if grad is not None)
+    norms = _norm(grad for grad in first if grad is not None), distance(second), distance(perturbed)
+    size, repeated, moved = map(math.sqrt, ranks.totals([norm * norm for norm in norms]))
     # Written so that gradients that overflowed, which say nothing, pass.
-    return not distance(second) > max(1e-3 * size, 0.25 * distance(perturbed))
+    return not repeated > max(1e-3 * size, 0.25 * moved)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from .._distributed.shards import wrapped
 from .._optimizer import Closure
 from .._options import POSITIVE, SEED, check_options, either, integer
 from .._tensors import STATE_DTYPE, check_parameters
@@ -57,7 +58,9 @@ def hessian_diagonal(
     measurement = FiniteDifference(_NAME, buffers).measure(closure, probe)
     sums = measurement.add_to([None] * len(tensors))
     found = {
-        id(param): value for param, value in zip(tensors, sums, strict=True) if value is not None
+        id(param): wrapped(value, param)
+        for param, value in zip(tensors, sums, strict=True)
+        if value is not None
     }
     return [
         found[id(param)]

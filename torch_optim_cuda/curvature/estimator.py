@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 
+from .._distributed.ranks import Ranks
+from .._distributed.shards import is_sharded, local
+from .._distributed.wrappers import Wrappers, is_under_ddp
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
-from .._tensors import is_capturing
+from .._tensors import STATE_DTYPE, is_capturing
 from .exact import exact_curvature
 from .finite_difference import FiniteDifference, Grads, automatic_delta
 from .probe import Probe
@@ -30,8 +33,10 @@ class Curvature(NamedTuple):
 class _Accumulated:
     """The curvature of the micro-batches so far. It lasts as long as their gradients do."""
 
-    def __init__(self, params: list[Tensor], sums: Grads | None) -> None:
+    def __init__(self, params: list[Tensor], sums: Grads | None, unsynced: bool) -> None:
         self.sums = sums
+        self.unsynced = unsynced
+        """Whether some ran under DDP's `no_sync`, and have yet to be averaged over the ranks."""
         self._grads = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
 
     def has_gradients(self) -> bool:
@@ -43,7 +48,8 @@ class _Accumulated:
             return True
         if all(grad._version == version for _, grad, version in self._grads):
             return False
-        return not any(grad.any() for _, grad, _ in self._grads)
+        ranks = Ranks.of(param for param, _, _ in self._grads)
+        return not ranks.any(any(local(grad).any() for _, grad, _ in self._grads))
 
 
 def _completed(values: Grads, params: list[Tensor]) -> Grads:
@@ -58,6 +64,7 @@ class Estimator:
     def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
         self._owner = owner
         self._finite_difference = FiniteDifference(owner, buffers)
+        self._may_be_exact = False
         self.resume(0, 0)
 
     def resume(self, probes_drawn: int, steps_in_cycle: int) -> None:
@@ -99,20 +106,25 @@ class Estimator:
         params = all_params(groups)
         self._continues_accumulation()
         sums = self._accumulated.sums if self._accumulated else None
+        unsynced = self._accumulated is not None and self._accumulated.unsynced
         due = self.is_due(groups)
         held = self._finite_difference.take_gradients(params)
         try:
             if due:
                 measurement = self._finite_difference.measure(closure, self._probe(groups))
                 loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
+                wrappers = measurement.wrappers
             else:
-                loss = evaluate(closure)
+                with (wrappers := Wrappers(self._owner, params)).noticing(closure):
+                    loss = evaluate(closure)
         except BaseException:
             self._finite_difference.take_gradients(params)
             raise
         finally:
             _add_to_gradients(params, held)
-        self._accumulated = _Accumulated(params, sums)
+        if unsynced:  # DDP has averaged at most this micro-batch, as the others were held apart.
+            _average(wrappers, params, sums)
+        self._accumulated = _Accumulated(params, sums, wrappers.skipped_sync)
         return loss
 
     def measure(self, closure: Closure, groups: list[Group], scaled: bool) -> tuple[Any, Curvature]:
@@ -148,6 +160,13 @@ class Estimator:
                 if grad.requires_grad:
                     param.grad = grad.detach()
             return Curvature(None)
+        if not self._may_be_exact and (any(map(is_sharded, params)) or is_under_ddp(params)):
+            raise RuntimeError(
+                f"{self._owner}: step() needs finite differences under DDP and FSDP2, which cannot "
+                "give exact curvature from backward(create_graph=True). Call step(closure) or "
+                "accumulate(closure), or use torch_optim_cuda.integrations in a trainer."
+            )
+        self._may_be_exact = True
         if not any(grad.requires_grad for _, grad in with_grad):
             raise RuntimeError(
                 f"{self._owner}: step() has no source of curvature. Call it in one of three ways:\n"
@@ -168,6 +187,16 @@ class Estimator:
             self._draw.add_(1)
         if groups[0]["update_each"] > 1:
             self._steps_in_cycle.add_(1)
+
+
+def _average(wrappers: Wrappers, params: list[Tensor], sums: Grads | None) -> None:
+    grads = [param.grad for param in params]
+    wrappers.average(grads, [param.dtype for param in params])
+    for param, grad in zip(params, grads, strict=True):
+        if grad is not None:
+            param.grad = grad
+    if sums is not None:
+        wrappers.average(sums, [STATE_DTYPE[param.dtype] for param in params])
 
 
 @torch.no_grad()

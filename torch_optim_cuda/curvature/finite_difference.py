@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._distributed.ranks import Ranks, world_size
+from .._distributed.shards import local
+from .._distributed.wrappers import Wrappers
 from .._optimizer import Closure, evaluate
 from .._tensors import check_gradient, is_capturing
 from . import audit
@@ -26,6 +29,7 @@ class Measurement(NamedTuple):
     """The last sample's gradients, which the update kernel can subtract by itself."""
     earlier: Grads
     """The other samples' share of the signed estimate."""
+    wrappers: Wrappers
 
     def add_to(self, sums: Grads) -> Grads:
         """Adds the signed estimate to `sums`, and returns it."""
@@ -63,10 +67,20 @@ def _identity(closure: Closure) -> int:
     return hash(getattr(closure, "__code__", type(closure)))
 
 
+class _Passes(NamedTuple):
+    """What all passes of one measurement share."""
+
+    closure: Closure
+    probe: Probe
+    wrappers: Wrappers
+    audited: bool
+
+
 class FiniteDifference:
     """Measures closures, and remembers what their audits have shown.
 
     The pass at θ comes last, so whatever the closure leaves behind, `.grad` included, is from θ.
+    Ranks that run the closure together agree on what an audit shows, so as to stay in step.
     """
 
     def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
@@ -107,9 +121,14 @@ class FiniteDifference:
         self._precisions += [FULL_PRECISION] * (len(probe.params) - len(self._precisions))
         probe.precisions = self._precisions
         standing = audited and keep_standing and self._has_new_gradients(probe)
+        wrappers = Wrappers(self._owner, probe.params)
+        passes = _Passes(closure, probe, wrappers, audited)
         try:
-            with replaying(closure, probe.params, self._buffers) as replay:
-                while (result := self._attempt(closure, probe, replay, audited, standing)) is None:
+            with (
+                wrappers.noticing(closure),
+                replaying(closure, probe.params, self._buffers) as replay,
+            ):
+                while (result := self._attempt(passes, replay, standing)) is None:
                     replay.rewind()
         except BaseException:
             self.take_gradients(probe.params)
@@ -120,24 +139,25 @@ class FiniteDifference:
 
     def _has_new_gradients(self, probe: Probe) -> bool:
         grads = (param.grad for param in probe.params if param.grad is not None)
-        return _first_gradient(probe) != self._left and any(grad.any() for grad in grads)
+        return _first_gradient(probe) != self._left and any(local(grad).any() for grad in grads)
 
-    def _attempt(
-        self, closure: Closure, probe: Probe, replay: Replay, audited: bool, standing: bool
-    ) -> Measurement | None:
+    def _attempt(self, passes: _Passes, replay: Replay, standing: bool) -> Measurement | None:
         """None if it has learnt something about the closure that calls for a new start."""
+        closure, probe, wrappers, audited = passes
         params = probe.params
         earlier: Grads = [None] * len(params)
         for sample in range(probe.n_samples):
             with probe.perturbed(sample):
-                perturbed_loss, watched = self._run(closure, probe, audited, standing)
-            if watched and standing and not watched.zeroes:
+                perturbed_loss, watched = self._run(passes, standing)
+            if watched and wrappers.has_new_sharders:  # Their gradients went unwatched.
+                return None
+            if watched and wrappers.ranks.any(not watched.zeroes):
                 raise RuntimeError(
                     f"{self._owner}: the closure adds to gradients of earlier backward() calls, "
                     "which have no curvature. Pass every micro-batch to accumulate(closure), or "
                     "zero the gradients."
                 )
-            if watched and sample == 0 and self._learn_precisions(watched):
+            if watched and sample == 0 and self._learn_precisions(watched, wrappers.ranks):
                 return None
             del watched
             perturbed = self.take_gradients(params)
@@ -147,7 +167,7 @@ class FiniteDifference:
                 probe.add(earlier, sample, measured=perturbed)
                 perturbed.clear()
 
-        loss, _ = self._run(closure, probe, audited)
+        loss, _ = self._run(passes)
         grads: Grads = [None] * len(params)
         for position in probe.positions:
             grad, other = params[position].grad, perturbed[position]
@@ -156,38 +176,45 @@ class FiniteDifference:
                 perturbed[position] = earlier[position] = None
             elif other is None:  # The perturbation routed around this parameter.
                 perturbed[position] = torch.zeros_like(grad)
-            elif other.data_ptr() == grad.data_ptr() != 0:
+            elif local(other).data_ptr() == local(grad).data_ptr() != 0:
                 # DDP's bucket views and graphed models write every gradient to the same memory.
                 self._reuses_gradient_memory = True
                 return None
         for sample in range(probe.n_samples - 1):
             probe.add(earlier, sample, grads=grads)
 
-        if audited and audit.is_nan(perturbed_loss) and not audit.is_nan(loss):
+        measurement = Measurement(probe, loss, grads, perturbed, earlier, wrappers)
+        if not audited:
+            return measurement
+        nan_there, nan_here = wrappers.ranks.totals([*map(audit.is_nan, (perturbed_loss, loss))])
+        if nan_there and not nan_here:
             raise RuntimeError(
                 f"{self._owner}: the loss is NaN at the perturbed parameters, so the step of "
                 f"{max(probe.deltas):.2g} has left its domain. Pass a smaller delta."
             )
-        measurement = Measurement(probe, loss, grads, perturbed, earlier)
-        if audited and _identity(closure) not in self._repeatable:
-            return self._require_repeatable(closure, replay, measurement, perturbed_loss)
-        return measurement
+        if _identity(closure) in self._repeatable:
+            return measurement
+        return self._require_repeatable(closure, replay, measurement, perturbed_loss)
 
-    def _run(
-        self, closure: Closure, probe: Probe, audited: bool, standing: bool = False
-    ) -> tuple[Any, audit.WatchedPass | None]:
+    def _run(self, passes: _Passes, standing: bool = False) -> tuple[Any, audit.WatchedPass | None]:
+        closure, probe, wrappers, audited = passes
         for param in probe.params:
             param.grad = None
-        if not audited:
-            return evaluate(closure), None
-
-        watched = audit.WatchedPass(probe, closure, test_zeroing=standing)
-        with_grad = [(i, param) for i, param in enumerate(probe.params) if param.grad is not None]
-        if not with_grad:
+        watched = None
+        if audited:
+            watched = audit.WatchedPass(probe, closure, wrappers.stand_in, test_zeroing=standing)
+        loss = watched.loss if watched else evaluate(closure)
+        if all(param.grad is None for param in probe.params):
             raise RuntimeError(
                 f"{self._owner}: the closure left no gradient. It must call backward() on a loss "
-                "that depends on the parameters."
+                "that depends on the parameters, and under FSDP2 with gradient sync on."
             )
+        if watched is not None:
+            self._check_gradients(watched, probe, wrappers.ranks)
+        return loss, watched
+
+    def _check_gradients(self, watched: audit.WatchedPass, probe: Probe, ranks: Ranks) -> None:
+        with_grad = [(i, param) for i, param in enumerate(probe.params) if param.grad is not None]
         for position, param in with_grad:
             check_gradient(self._owner, param, position)
             if not param.requires_grad:
@@ -195,17 +222,17 @@ class FiniteDifference:
                     f"{self._owner}: the closure gave parameter {position} a gradient, but only "
                     "parameters with requires_grad=True are perturbed. Set it."
                 )
-        if (changed := watched.changed_gradient()) is not None:
+        own, count = watched.changed_gradient(), len(probe.params)
+        if (changed := ranks.least([count if own is None else own])[0]) < count:
             raise RuntimeError(
                 f"{self._owner}: the closure changed the gradient of parameter {changed} after "
                 "backward() or in a hook, as clipping does, and that would falsify the curvature. "
                 "Call accumulate(closure), then clip, then step()."
             )
-        return watched.loss, watched
 
-    def _learn_precisions(self, watched: audit.WatchedPass) -> bool:
+    def _learn_precisions(self, watched: audit.WatchedPass, ranks: Ranks) -> bool:
         before = list(self._precisions)
-        for position, bits in enumerate(watched.precisions()):
+        for position, bits in enumerate(ranks.least(watched.precisions())):
             self._precisions[position] = min(bits, before[position])
         return self._precisions != before
 
@@ -213,14 +240,16 @@ class FiniteDifference:
         self, closure: Closure, replay: Replay, measurement: Measurement, perturbed_loss: Any
     ) -> Measurement:
         """Runs the closure at θ once more, unless its two losses show that there is no need."""
-        probe, loss, grads, perturbed, _ = measurement
-        if audit.losses_agree(probe, (loss, perturbed_loss), perturbed, grads):
+        probe, loss, grads, perturbed, _, wrappers = measurement
+        # A rank's loss does not go with gradients that ranks have averaged, and the closure may do
+        # that by itself, so with several ranks the number of passes must not depend on the data.
+        if world_size() < 2 and audit.losses_agree(probe, (loss, perturbed_loss), perturbed, grads):
             return measurement
         first = self.take_gradients(probe.params)
         replay.rewind()
         loss = evaluate(closure)
         second = [param.grad for param in probe.params]
-        if not audit.gradients_repeat(first, second, perturbed):
+        if not audit.gradients_repeat(first, second, perturbed, wrappers.ranks):
             raise RuntimeError(
                 f"{self._owner}: two calls of the closure at the same parameters gave different "
                 "gradients, so it draws a new batch or uses a random generator of its own. Draw "

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import _ops
+from .._distributed.ranks import world_size
+from .._distributed.shards import is_sharded, local, part, place
 from .._optimizer import PerParam
 from .._tensors import STATE_DTYPE, first_positions
 
@@ -37,12 +39,17 @@ def _pick(values: Sequence[Any], positions: list[int]) -> list[Any]:
 
 
 class Probe:
-    """A sign depends on the seed, the draw, the sample, and the parameter's and element's index."""
+    """A sign depends on the seed, the draw, the sample, and the parameter's and element's index.
+
+    That is the element's index in the whole parameter. Of a DTensor, the results are shards.
+    """
 
     def __init__(
         self, params: list[Tensor], deltas: Sequence[float], seed: int, draw: Tensor, n_samples: int
     ) -> None:
         self.params = params
+        self._sharded = list(filter(is_sharded, params)) if world_size() else []
+        self.shards = list(map(local, params)) if self._sharded else params
         self.deltas = deltas
         self.n_samples = n_samples
         self.positions = [i for i in first_positions(params) if params[i].requires_grad]
@@ -58,6 +65,16 @@ class Probe:
     def _key(self, site: _Site, sample: int, positions: list[int]) -> tuple[Any, ...]:
         return self._seed, site.draw, sample, positions
 
+    def _places(self, positions: list[int]) -> list[int]:
+        return [n for i in positions for n in place(self.params[i])] if self._sharded else []
+
+    def _parts(self, values: PerParam | None, positions: list[int]) -> Sequence[Tensor | None]:
+        if values is None:
+            return ()
+        if self._sharded:
+            return [part(values[i], self.params[i]) for i in positions]
+        return _pick(values, positions)
+
     def signs(self, sample: int, size: float) -> list[Tensor | None]:
         """The vector itself, times `size`."""
         signs: list[Tensor | None] = [None] * len(self.params)
@@ -72,22 +89,23 @@ class Probe:
         """Each parameter's position and θ + δz, one at a time."""
         for site in self._sites:
             for position in site.positions:
-                moved = self.params[position].detach().clone()
+                moved = self.shards[position].detach().clone()
                 key = self._key(site, sample, [position])
-                precision = self.precisions[position]
-                _perturb([moved], [torch.empty_like(moved)], *key, site.delta, [precision])
+                options = site.delta, [self.precisions[position]], self._places([position])
+                _perturb([moved], [torch.empty_like(moved)], *key, *options)
                 yield position, moved
 
     @contextmanager
     def perturbed(self, sample: int) -> Iterator[None]:
         """Moves the parameters to θ + δz, and back bit for bit."""
-        saved = {position: torch.empty_like(self.params[position]) for position in self.positions}
+        saved = {position: torch.empty_like(self.shards[position]) for position in self.positions}
         moved = []
         try:
             for site in self._sites:
-                lists = _pick(self.params, site.positions), [saved[i] for i in site.positions]
+                lists = _pick(self.shards, site.positions), [saved[i] for i in site.positions]
                 key = self._key(site, sample, site.positions)
-                _perturb(*lists, *key, site.delta, _pick(self.precisions, site.positions))
+                precisions = _pick(self.precisions, site.positions)
+                _perturb(*lists, *key, site.delta, precisions, self._places(site.positions))
                 moved.append(lists)
             # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
             torch.clear_autocast_cache()
@@ -95,6 +113,7 @@ class Probe:
         finally:
             for lists in moved:
                 _restore(*lists)
+            torch.autograd.graph.increment_version(self._sharded)
             torch.clear_autocast_cache()
 
     def add(
@@ -115,15 +134,29 @@ class Probe:
             positions = [i for i in site.positions if present[i] is not None]
             for position in positions:
                 if sums[position] is None:
-                    param = self.params[position]
+                    param = self.shards[position]
                     sums[position] = torch.zeros_like(param, dtype=STATE_DTYPE[param.dtype])
             _add_curvature(
                 _pick(sums, positions),
-                _pick(self.params, positions),
-                () if measured is None else _pick(measured, positions),
-                () if grads is None else _pick(grads, positions),
+                _pick(self.shards, positions),
+                self._parts(measured, positions),
+                self._parts(grads, positions),
                 *self._key(site, sample, positions),
                 site.delta if size is None else None,
                 _pick(self.precisions, positions),
                 1 / (self.n_samples * (size or 1)),
+                self._places(positions),
             )
+
+    def differences(
+        self, positions: list[int], measured: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """z·(measured − grads) / δ of a single sample, for the parameters at these positions."""
+
+        def spread(values: Sequence[Tensor]) -> list[Tensor | None]:
+            given = dict(zip(positions, values, strict=False))
+            return list(map(given.get, range(len(self.params))))
+
+        sums = spread(())
+        self.add(sums, 0, measured=spread(measured), grads=spread(grads))
+        return _pick(sums, positions)

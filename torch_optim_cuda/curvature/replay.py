@@ -1,74 +1,19 @@
 """Lets a closure run several times from the same random state and the same module buffers."""
 
-import inspect
-import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .._distributed.shards import local
+from .._frames import frames
+from .._modules import noticing
 from .._optimizer import Closure
 from .._random_state import RandomState
-
-# torch warns that a global hook also fires for a compiled module's wrapper, which is what we want.
-_COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
-_running = threading.local()
-_HOOK_KEY = -1
-_hook_lock = threading.Lock()
-_hook_users: list[None] = []
-
-
-def _notice_module(module: nn.Module, _: Any) -> None:
-    if not torch.compiler.is_compiling() and (replay := getattr(_running, "replay", None)):
-        replay.watch(module)
-
-
-@contextmanager
-def _noticing_modules() -> Iterator[None]:
-    """torch's own registration takes a new key each time, which would recompile every model."""
-    hooks: Any = nn.modules.module._global_forward_pre_hooks
-    with _hook_lock:
-        _hook_users.append(None)
-        hooks[_HOOK_KEY] = _notice_module
-    try:
-        yield
-    finally:
-        with _hook_lock:
-            _hook_users.pop()
-            if not _hook_users:
-                del hooks[_HOOK_KEY]
-
-
-def _named_modules(closure: Closure) -> list[nn.Module]:
-    """The modules that the closure's code names. Hooks miss those that run compiled."""
-    found = [getattr(closure, "__self__", None)]
-    if isinstance(closure, partial):
-        found += [*closure.args, *closure.keywords.values(), *_named_modules(closure.func)]
-    if code := getattr(closure, "__code__", None):
-        found += map(closure.__globals__.get, code.co_names)
-        for cell in closure.__closure__ or ():
-            try:
-                found.append(cell.cell_contents)
-            except ValueError:  # A variable that the closure has yet to assign.
-                continue
-        for owner in tuple(found):  # As in self.model or trainer.model.
-            attributes = getattr(owner, "__dict__", None)
-            if type(attributes) is dict:
-                found += map(attributes.get, code.co_names)
-    return [value for value in found if isinstance(value, nn.Module)]
-
-
-def _inside_functional_call() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_functional_call":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _can_change(buffer: Tensor) -> bool:
@@ -99,7 +44,7 @@ class Replay:
         else:
             buffers.append(item)
         # functional_call lends a module other tensors, which must not be bound to it again later.
-        rebind = not _inside_functional_call()
+        rebind = not any(frame.f_code.co_name == "_functional_call" for frame in frames())
         while waiting:
             module = waiting.pop()
             if module is None or not self._is_new(module):
@@ -130,7 +75,7 @@ class Replay:
         alike = defaultdict(list)
         for buffer in buffers:
             # Through .data, so that the rewind does not invalidate a graph that saved the buffer.
-            alike[buffer.device, buffer.dtype].append(buffer.data)
+            alike[buffer.device, buffer.dtype].append(local(buffer).data)
         for originals in alike.values():
             copies = list(map(torch.empty_like, originals))
             torch._foreach_copy_(copies, originals)
@@ -154,19 +99,14 @@ def replaying(
     closure: Closure, params: list[Tensor], buffers: Iterable[Tensor | nn.Module]
 ) -> Iterator[Replay]:
     """Watches every module that this thread runs, and rewinds if the block raises."""
-    if not any(entry[1] and entry[1].pattern == _COMPILE_WARNING for entry in warnings.filters):
-        warnings.filterwarnings("ignore", _COMPILE_WARNING)
     replay = Replay(params)
     # Setting the generator's state makes cuDNN's RNNs reseed their dropout, so every pass needs it.
     replay.rewind()
-    for item in (*buffers, *_named_modules(closure)):
+    for item in buffers:
         replay.watch(item)
-    outer, _running.replay = getattr(_running, "replay", None), replay
     try:
-        with _noticing_modules():
+        with noticing(closure, replay.watch):
             yield replay
     except BaseException:
         replay.rewind()
         raise
-    finally:
-        _running.replay = outer

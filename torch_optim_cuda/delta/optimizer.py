@@ -9,7 +9,9 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from .. import functional
-from .._elementwise import Batch, ElementwiseOptimizer
+from .._batch import Batch
+from .._distributed import checkpoint
+from .._elementwise import ElementwiseOptimizer
 from .._optimizer import Closure, all_params, evaluate
 from .._options import FLAG, NON_NEGATIVE, Option
 from .._pack import COMPENSATION
@@ -82,6 +84,15 @@ class DeltaRule(ElementwiseOptimizer):
         else:
             self._update(_apply_dense)
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        if checkpoint.is_calling():  # It will load into a new optimizer, whose state is dense.
+            for key, entry in saved["state"].items():
+                if store.is_factored(entry):
+                    saved["state"][key] = dict(entry)
+                    store.keep_dense(saved["state"][key])
+        return saved
 
     def _has_factors(self, param: Tensor) -> bool:
         return type(param.grad) is FactoredGradient or store.is_factored(self.state.get(param))

@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
+from .._distributed.shards import local
 from .._lbfgs_solver import Loss
 
 _EPSILON = {
@@ -46,11 +47,11 @@ def gradients_of(params: Sequence[Tensor]) -> list[Tensor]:
     if len(special) == len(grads) and all(grad is None for grad in grads):
         raise RuntimeError(
             "LBFGS: the closure left no gradient. It must call backward() on a loss that depends "
-            "on the parameters."
+            "on the parameters, and under FSDP2 with gradient sync on."
         )
     zeros: dict[torch.dtype, Tensor] = {}
     for index in special:
-        grad, param = grads[index], params[index]
+        grad, param = grads[index], local(params[index])
         if grad is not None:
             grads[index] = grad.to_dense()
             continue

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._distributed.shards import is_sharded, local, part, whole
 from .._lbfgs_solver import real_count
 from .._optimizer import Group
 
@@ -16,7 +17,7 @@ _NAMES = ("the lower bound", "the upper bound", "l1")
 
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, Tensor):
-        return value
+        return whole(value)
     if isinstance(value, Real):
         return float(value)
     numbers = value.__array__().copy() if hasattr(value, "__array__") else value
@@ -26,7 +27,7 @@ def _plain(value: Any) -> Any:
 def _numbers(owner: str, what: str, value: Any) -> Tensor:
     try:
         tensor = (
-            value.detach()
+            whole(value).detach()
             if isinstance(value, Tensor)
             else torch.as_tensor(_plain(value), dtype=torch.float64, device="cpu")
         )
@@ -120,14 +121,19 @@ class Limits(NamedTuple):
             raise ValueError(f"{owner}: l1 is too large for {what}, which is {param.dtype}")
         return Limits(*_rounded_inwards(lower, upper, param.dtype), self.l1)
 
+    def of_shard(self, param: Tensor) -> "Limits":
+        if not is_sharded(param):
+            return self
+        return Limits(*(part(v.expand(param.shape), param) if v.dim() else v for v in self))
+
     def write(self, flat: Tensor, shape: Sequence[int]) -> None:
         """To `flat[..., i, :]` for each limit i, which has as many elements as `shape`."""
-        for part, value in zip(flat.unbind(-2), self, strict=True):
-            part.view(shape).copy_(value) if value.dim() > 0 else part.fill_(value.item())
+        for row, value in zip(flat.unbind(-2), self, strict=True):
+            row.view(shape).copy_(value) if value.dim() > 0 else row.fill_(value.item())
 
     def project(self, param: Tensor) -> None:
         lower, upper = (side if side.dim() > 0 else side.item() for side in self[:2])
-        param.detach().clamp_(lower, upper)  # type: ignore[arg-type]
+        local(param).detach().clamp_(lower, upper)  # type: ignore[arg-type]
 
 
 def _rounded_inwards(lower: Tensor, upper: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -153,7 +159,7 @@ def of_groups(groups: Sequence[Group], first_number: int = 0) -> dict[Tensor, Li
                 if kind not in fitted:
                     what = f"parameter {index} of group {number}"
                     fitted[kind] = limits.fitted("LBFGS", what, param)
-                found[param] = fitted[kind]
+                found[param] = fitted[kind].of_shard(param)
     return found
 
 
@@ -164,13 +170,13 @@ def flatten(
     flat, shape = reusable, (len(_NAMES), len(like))
     if flat is None or (flat.shape, flat.dtype, flat.device) != (shape, like.dtype, like.device):
         flat = like.new_empty(shape)
-    for part, nothing in zip(flat, (-math.inf, math.inf, 0), strict=True):
-        part.fill_(nothing)
+    for row, nothing in zip(flat, (-math.inf, math.inf, 0), strict=True):
+        row.fill_(nothing)
     begin = 0
     for param in params:
-        end = begin + real_count(param)
+        end = begin + real_count(local(param))
         if param in limits:
-            limits[param].write(flat[:, begin:end], param.shape)
+            limits[param].write(flat[:, begin:end], local(param).shape)
         begin = end
     return flat
 

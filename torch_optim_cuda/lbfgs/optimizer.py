@@ -10,14 +10,17 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
+from .._distributed import checkpoint
+from .._distributed.shards import is_sharded
 from .._lbfgs_solver import Solver
 from .._optimizer import Closure, FusedOptimizer, Group, State, all_params
 from .._options import Option, one_of
 from .._tensors import first_positions, is_capturing
-from . import graph, limits, options, state
+from . import graph, limits, options, portable, state
 from .result import Result
 from .run import Callback, Captured, Run
 from .stale_gradients import are_gradients, is_suspicious, require_fresh_gradients, weak_gradients
+from .team import Team, team_of
 
 
 class LBFGS(FusedOptimizer):
@@ -40,6 +43,8 @@ class LBFGS(FusedOptimizer):
         cuda_graph: Capture the closure anew in each step, and replay it. "reuse" keeps the graph
             for as long as the closure is the same object.
         callback: Gets a `Result` at each accepted iterate, and returns True to stop.
+        process_group: Under DDP, the model's group, over which the loss is averaged. None if each
+            rank has a problem of its own. "auto" serves one process and FSDP2, and else raises.
 
     >>> x = torch.nn.Parameter(torch.tensor([-1.2, 1.0]))
     >>> optimizer = LBFGS([x], max_iter=100)
@@ -64,6 +69,7 @@ class LBFGS(FusedOptimizer):
 
     result: Result | None = None
     """Of the last step, or None if there was none or it raised."""
+    process_group: Any = "auto"
     _captured: Captured | None = None
     _recorder: graph.Recorder | None = None
 
@@ -84,6 +90,7 @@ class LBFGS(FusedOptimizer):
         history_dtype: torch.dtype | None = None,
         cuda_graph: bool | Literal["reuse"] = False,
         callback: Callback | None = None,
+        process_group: Any = "auto",
     ) -> None:
         if callback is not None and not callable(callback):
             raise TypeError(f"LBFGS: callback must be callable, got {callback!r}")
@@ -103,16 +110,26 @@ class LBFGS(FusedOptimizer):
         }
         super().__init__(params, defaults)
         self.callback = callback
+        self.process_group = process_group
+        team_of(self._params(), process_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"callback": self.callback, "result": self.result}
+        own = {name: getattr(self, name) for name in ("callback", "result", "process_group")}
+        return super().__getstate__() | own
 
     def _admit_groups(self, first: int) -> None:
         super()._admit_groups(first)
         limits.of_groups(self.param_groups[first:], first)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
+        saved, params = super().state_dict(), self._params()
+        if is_sharded(params[0]) or checkpoint.is_calling():
+            entries = portable.entries(self.state[params[0]], params, self.param_groups[0])
+            keys = dict(
+                zip(all_params(self.param_groups), all_params(saved["param_groups"]), strict=True)
+            )
+            saved["state"] = {keys[param]: entry for param, entry in entries.items()}
+            portable.announce(self.state, params)
         for group in saved["param_groups"]:
             group.update(limits.storable(group))
         return saved
@@ -130,25 +147,29 @@ class LBFGS(FusedOptimizer):
 
     @_disable_dynamo
     @torch.enable_grad()
-    def step(self, closure: Closure) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure | None) -> Any:  # type: ignore[override]
         """Runs up to `max_iter` iterations, and returns the closure's first loss.
 
         The closure zeroes the gradients, runs forward and backward, and returns the loss. Whatever
         happens, the parameters end at the last accepted point.
         """
+        if closure is None and checkpoint.has_no_rate(self.param_groups):
+            portable.announce(self.state, self._params())  # Distributed checkpoint asks for state.
+            return None
         if not callable(closure):
             raise TypeError(f"LBFGS: step needs a closure that evaluates the loss, got {closure!r}")
         self._opt_called = True
         self._check_groups(self.param_groups)
         group, params = self.param_groups[0], self._params()
-        self._check_setting(params, group)
+        team = team_of(params, self.process_group)
+        self._check_setting(params, group, team)
         settings, fitted = options.settings_of(group), limits.of_groups(self.param_groups)
         entry = self.state[params[0]]
         new_pairs = min(settings.max_iter, settings.max_eval or settings.max_iter)
-        solver = state.prepare(entry, params, group, new_pairs)
+        solver = state.prepare(entry, params, group, new_pairs, team)
         if fitted:
             self._impose(fitted, solver, params)
-        run = Run("LBFGS", solver, params, settings, self.callback)
+        run = Run("LBFGS", solver, params, settings, self.callback, team)
         standing = weak_gradients(params)
         self.result = None
         try:
@@ -167,7 +188,8 @@ class LBFGS(FusedOptimizer):
             raise
         finally:
             torch.clear_autocast_cache()
-            if group["cuda_graph"]:  # A replay does not tell autograd what it has written.
+            # Autograd hears nothing of what a replay has written, or of a write to a shard.
+            if group["cuda_graph"] or team is not None:
                 torch.autograd.graph.increment_version(params)
             if run.report is not None:
                 entry["func_evals"] += int(run.report.evaluations)
@@ -185,7 +207,9 @@ class LBFGS(FusedOptimizer):
         self.result = result
         return loss
 
-    def _check_setting(self, params: list[Tensor], group: Group) -> None:
+    def _check_setting(self, params: list[Tensor], group: Group, team: Team | None) -> None:
+        if group["cuda_graph"] and team is not None:
+            raise ValueError("LBFGS: cuda_graph cannot be used under DDP or FSDP2")
         if len(devices := {param.device for param in params}) > 1:
             raise ValueError(f"LBFGS: all parameters must be on one device, got {devices}")
         if group["cuda_graph"] and not params[0].is_cuda:
@@ -216,6 +240,17 @@ class LBFGS(FusedOptimizer):
     def _adopt(self, saved: State, groups: list[Group]) -> Callable[[], None]:
         params = self._params()
         limits.of_groups(groups)
-        if saved.get(params[0]):
-            saved[params[0]] = state.loaded(saved[params[0]], params, groups[0])
+        entry = saved.get(params[0])
+        if portable.is_portable(saved):
+            entry = portable.loaded(saved, params, groups[0])
+        elif entry and is_sharded(params[0]):
+            raise ValueError(
+                "LBFGS: the parameters are sharded, but the checkpoint is one process's. Save it "
+                "with torch.distributed.checkpoint.state_dict.get_optimizer_state_dict."
+            )
+        elif entry:
+            entry = state.loaded(entry, params, groups[0])
+        saved.clear()
+        if entry:
+            saved[params[0]] = entry
         return lambda: None

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._distributed.shards import local, part, whole
+from .._distributed.wrappers import Wrappers
 from .._lbfgs_solver import Loss, Phase, Report, Settings, Solver
 from .._optimizer import Closure
 from .._random_state import RandomState
 from . import graph
 from .evaluation import gradients_of, loss_of
 from .result import CONVERGED, STATUSES, Result
+from .team import Team
 
 Callback = Callable[[Result], Any]
 
@@ -35,7 +38,10 @@ class Run:
         params: list[Tensor],
         settings: Settings,
         callback: Callback | None,
+        team: Team | None = None,
     ) -> None:
+        self._team = team
+        self._shards = list(map(local, params)) if team else params
         self._solver, self._params, self._settings = solver, params, settings
         self._owner, self._callback = owner, callback
         self._device = params[0].device
@@ -66,7 +72,8 @@ class Run:
         if STATUSES[int(report.status)] == "non_finite_start":
             raise RuntimeError(
                 f"{self._owner}: the loss, its gradient or a parameter is NaN or infinite at the "
-                f"starting point (the loss is {float(torch.as_tensor(loss).detach())})"
+                f"starting point (the loss {'on this rank ' if self._team else ''}is "
+                f"{float(local(torch.as_tensor(loss)).detach())})"
             )
 
     def _iterations(self, report: Report) -> float:
@@ -80,19 +87,30 @@ class Run:
     def _evaluate(self, closure: Closure, phase: Phase, *, move: bool, wait: bool = True) -> Any:
         # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
         torch.clear_autocast_cache()
-        returned = closure()
-        loss = self._loss_of(returned)
-        grads = gradients_of(self._params)
-        self._solver.advance(self._params, grads, loss, phase, self._settings, move=move, wait=wait)
+        if self._team is not None and self._team.sharded:
+            with Wrappers(self._owner, self._params).noticing(closure):
+                returned = closure()
+            loss = self._loss_of(whole(returned))
+            grads = list(map(part, gradients_of(self._params), self._params))
+        else:
+            returned = closure()
+            loss, grads = self._loss_of(returned), gradients_of(self._params)
+        self._solver.advance(self._shards, grads, loss, phase, self._settings, move=move, wait=wait)
         return returned
 
     def enter(self, closure: Closure) -> Any:
         """The first evaluation. Until it has succeeded, the parameters are not touched."""
+        if self._team is not None:
+            self._team.enter(self._params, self._callback is not None)
         loss = self._evaluate(closure, Phase.ENTRY, move=False)
+        if self._team is not None and self._team.has_callback:
+            self._callback = self._callback or (
+                lambda _: False
+            )  # It must hear the others' verdict.
         report = self._solver.report()
         self._require_finite_start(report, loss)
         self._note(report)
-        self._solver.move(self._params)
+        self._solver.move(self._shards)
         if self._random_state is not None and self.running:
             self._random_state.forget_unused()
         return loss
@@ -123,17 +141,18 @@ class Run:
                 if iterations > before and self._wants_to_stop(self._callback) and self.running:
                     self._status = "stopped_by_callback"
                     self._solver.set_fields(step=0)
-                self._solver.move(self._params)
+                self._solver.move(self._shards)
         self._resume_random_stream()
 
     def _wants_to_stop(self, callback: Callback) -> bool:
         self._resume_random_stream()
         try:
-            return bool(callback(self.result()))
+            stops = bool(callback(self.result()))
         except StopIteration:
-            return True
+            stops = True
         finally:
             self._after_callback = self._random_state and self._random_state.now()
+        return stops if self._team is None else self._team.ranks.any(stops)
 
     def _resume_random_stream(self) -> None:
         """The closure repeats its draws, but the callback and what follows the step must not."""
@@ -167,7 +186,7 @@ class Run:
     def abort(self) -> None:
         """After an exception: the parameters go back to the last accepted point."""
         if self.report is not None:
-            self._solver.retreat(self._params)
+            self._solver.retreat(self._shards)
             self.report = self._solver.report()
-        elif self._solver.stands_at_unseen_point(self._params):
-            self._solver.retreat(self._params)
+        elif self._solver.stands_at_unseen_point(self._shards):
+            self._solver.retreat(self._shards)

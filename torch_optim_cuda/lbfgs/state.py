@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lbfgs_solver import Solver, real_count, shapes, vector_dtype
+from .._distributed.shards import local
+from .._lbfgs_solver import Solver, Team, real_count, shapes, vector_dtype
 from .._optimizer import Group
 
 Entry = dict[str, Any]
@@ -18,33 +19,47 @@ COUNTS = ("func_evals", "n_iter")
 _UNLOCATED = "unlocated"
 
 
-def _create(params: Sequence[Tensor], capacity: int, group: Group) -> Solver:
+def sizes_of(params: Sequence[Tensor]) -> list[int]:
+    return [real_count(local(param)) for param in params]
+
+
+def create(params: Sequence[Tensor], capacity: int, group: Group) -> Solver:
     dtype = vector_dtype(params)
     history_dtype = group["history_dtype"] or dtype
     if history_dtype.itemsize > dtype.itemsize:
         raise ValueError(
             f"LBFGS: history_dtype {history_dtype} is wider than the parameters' {dtype}"
         )
-    sizes = [real_count(param) for param in params]
+    sizes = sizes_of(params)
     solver = Solver.create(sum(sizes), capacity, dtype, history_dtype, params[0].device)
     solver.tensors.update(sizes=sizes, trained=[param.requires_grad for param in params])
     return solver
 
 
-def prepare(entry: Entry, params: Sequence[Tensor], group: Group, new_pairs: int) -> Solver:
+def current(entry: Entry, params: Sequence[Tensor]) -> Solver | None:
+    """None for another set of parameters, whose pairs would even move one that is now frozen."""
+    trained = [param.requires_grad for param in params]
+    if entry.get("sizes") != sizes_of(params) or entry["trained"] != trained:
+        return None
+    solver = Solver(entry)
+    if entry.pop(_UNLOCATED, False):
+        solver.locate(params)
+    return solver
+
+
+def prepare(
+    entry: Entry, params: Sequence[Tensor], group: Group, new_pairs: int, team: Team | None
+) -> Solver:
     """A solver with room for `new_pairs` more. If memory runs out, the entry is as it was."""
     limit = group["history_size"]
-    # Pairs from another set of parameters are meaningless, and would move one that is now frozen.
-    if entry.get("sizes") != [real_count(param) for param in params] or entry["trained"] != [
-        param.requires_grad for param in params
-    ]:
+    if (solver := current(entry, params)) is None:
         counts = {name: entry.get(name, 0) for name in COUNTS}
         entry.clear()
         entry.update(counts)
-        entry.update(_create(params, min(max(new_pairs, 1), limit), group).tensors)
-        return Solver(entry)
+        entry.update(create(params, min(max(new_pairs, 1), limit), group).tensors)
+        return Solver(entry, team)
 
-    solver = Solver(entry)
+    solver.team = team
     report = solver.report()
     wanted = min(max(int(report.pairs + (report.pending > 0)) + new_pairs, 1), limit)
     dtype = vector_dtype(params)
@@ -55,7 +70,8 @@ def prepare(entry: Entry, params: Sequence[Tensor], group: Group, new_pairs: int
         and (report.oldest == 0 or wanted <= solver.capacity)
     )
     if not fits:
-        fitted = _create(params, wanted, group)
+        fitted = create(params, wanted, group)
+        fitted.team = team
         for pair in solver.pairs(limit):
             fitted.add_pair(*pair)
         fitted.take_position_from(solver)
@@ -63,8 +79,6 @@ def prepare(entry: Entry, params: Sequence[Tensor], group: Group, new_pairs: int
     elif wanted > solver.capacity:
         # By at least half, so that many short steps leave few parts.
         solver.grow(min(max(wanted, solver.capacity * 3 // 2), limit))
-    if entry.pop(_UNLOCATED, False):
-        solver.locate(params)
     return solver
 
 
@@ -76,7 +90,7 @@ def loaded(saved: Entry, params: Sequence[Tensor], group: Group) -> Entry:
             "another optimizer?"
         )
     counts = {name: int(saved[name]) for name in COUNTS}
-    if "machine" in saved:
+    if saved.get("machine") is not None:
         return counts | _own(saved, params)
     if saved.get("prev_flat_grad") is not None:
         return counts | _torchs(saved, params, group)
@@ -92,7 +106,7 @@ def _require_same_model(saved: object, own: object) -> None:
 
 
 def _own(saved: Entry, params: Sequence[Tensor]) -> Entry:
-    sizes = [real_count(param) for param in params]
+    sizes = sizes_of(params)
     _require_same_model(saved.get("sizes"), sizes)
     entry: Entry = {"sizes": sizes, "trained": list(saved.get("trained", ()))}
 
@@ -113,7 +127,7 @@ def _own(saved: Entry, params: Sequence[Tensor]) -> Entry:
 def _torchs(saved: Entry, params: Sequence[Tensor], group: Group) -> Entry:
     _require_same_model(len(saved["prev_flat_grad"]), sum(map(real_count, params)))
     pairs = list(zip(saved["old_stps"], saved["old_dirs"], strict=True))[-group["history_size"] :]
-    solver = _create(params, max(len(pairs), 1), group)
+    solver = create(params, max(len(pairs), 1), group)
     for pair in pairs:
         solver.add_pair(*pair)
     solver.expect_pair(saved["d"] * saved["t"], saved["prev_flat_grad"])

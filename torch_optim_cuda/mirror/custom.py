@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import functional
+from .._distributed.shards import whole
 from .._optimizer import Group
 from .._pack import COMPENSATION
 from .._tensors import STATE_DTYPE, check_like
@@ -33,14 +34,16 @@ def to_dual(owner: str, group: Group, weight: Tensor) -> Tensor:
 
 
 def propose(owner: str, group: Group, param: Tensor, state: Mapping[str, Tensor]) -> list[Write]:
-    """What the step would write. Nothing changes yet, since either function may raise."""
-    weight = exact_weight(param, state.get(COMPENSATION))
-    assert param.grad is not None
-    grad = param.grad.to(weight.dtype)
+    """What the step would write. Nothing changes yet, since either function may raise.
+
+    The functions may couple elements, so they get a sharded parameter whole.
+    """
+    weight = exact_weight(whole(param), whole(state.get(COMPENSATION)))
+    grad = whole(param.grad).to(weight.dtype)
     grad = -grad if group["maximize"] else grad
     if group["weight_decay"] != 0:
         grad = grad.add(weight, alpha=group["weight_decay"])
-    buffers = [state[MOMENTUM].clone()] if MOMENTUM in state else []
+    buffers = [whole(state[MOMENTUM]).clone()] if MOMENTUM in state else []
     # A copy, since the function may keep its result. At the domain's edge that is infinite.
     dual = to_dual(owner, group, weight).nan_to_num(math.nan)
     functional.mirror_descent(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._distributed.shards import whole
 from .._optimizer import Group
 from . import custom
 from .maps import describe, is_custom, traits_of
@@ -70,7 +71,7 @@ def _check_shape(owner: str, start: Start) -> None:
 
 
 def _measure(owner: str, start: Start) -> Tensor:
-    values, dim = start.param.detach(), start.group["simplex_dim"]
+    values, dim = whole(start.param).detach(), start.group["simplex_dim"]
     if is_custom(start.group):
         values = custom.to_dual(owner, start.group, custom.exact_weight(values, None))
     if values.is_complex():

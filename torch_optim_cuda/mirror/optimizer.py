@@ -8,10 +8,13 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from .. import functional
-from .._elementwise import Batch, ElementwiseOptimizer
+from .._batch import Batch
+from .._distributed.shards import cuts, local, part, whole
+from .._elementwise import ElementwiseOptimizer
 from .._optimizer import Closure, Group, PerParam, State, all_params, evaluate
 from .._options import FLAG, FRACTION, NON_NEGATIVE, Option, above
 from .._pack import COMPENSATION
+from ..functional._packed import UNPACKED
 from . import custom, maps
 from .domain import check_starts
 from .store import STATE_NAMES, MirrorStore, starts_of
@@ -60,6 +63,7 @@ class MirrorDescent(ElementwiseOptimizer):
     }
     _state_names = STATE_NAMES
     _store_type = MirrorStore
+    _coupling_option = "simplex_dim"
 
     def __init__(
         self,
@@ -109,13 +113,15 @@ class MirrorDescent(ElementwiseOptimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns the closure's loss."""
         loss = evaluate(closure)
+        if self._only_creates_state():
+            return loss
         batches = self._prepare(None)
         for batch in batches:
             if maps.is_custom(batch.group):
                 self._step_with_custom_maps(batches)
                 break
         else:
-            self._apply_to(batches, _apply, None)
+            self._apply_to(batches, self._apply, None)
         return loss
 
     @torch.no_grad()
@@ -124,13 +130,30 @@ class MirrorDescent(ElementwiseOptimizer):
         fused, writes = [], []
         for batch in batches:
             if maps.is_custom(batch.group):
-                for param in batch.params:
+                for param in batch.sharded or batch.params:
                     writes += custom.propose(self._name, batch.group, param, self.state[param])
             else:
                 fused.append(batch)
-        self._apply_to(fused, _apply, None)
+        self._apply_to(fused, self._apply, None)
         for target, value in writes:
-            target.copy_(value)
+            _write(target, value)
+
+    def _crosses_shards(self, param: Tensor, value: Any) -> bool:
+        return any(dim == value % param.dim() for dim, _ in cuts(param))
+
+    def _apply(self, batch: Batch) -> None:
+        if not batch.crosses_shards:
+            _apply(batch)
+            return
+        # Each rank steps the whole parameter, one at a time, and keeps its own part.
+        for position, param in zip(batch.positions, batch.sharded, strict=True):
+            entry = self.state[param]
+            gathered = {name: [whole(entry[name])] if name in entry else [] for name in batch.state}
+            weights = [whole(param)]
+            _apply(Batch(batch.group, [position], weights, [whole(param.grad)], gathered, UNPACKED))
+            _write(param, weights[0])
+            for name in entry.keys() & gathered:
+                _write(entry[name], gathered[name][0])
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -167,6 +190,13 @@ class MirrorDescent(ElementwiseOptimizer):
                     "it from another optimizer?"
                 )
         return super()._adopt(state, groups)
+
+
+def _write(target: Tensor, value: Tensor) -> None:
+    with torch.no_grad():
+        local(target).copy_(part(value, target))
+    if local(target) is not target:
+        torch.autograd.graph.increment_version(target)
 
 
 def _apply(batch: Batch) -> None:

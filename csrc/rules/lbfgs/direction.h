@@ -37,6 +37,11 @@ struct Gram {
 
   static constexpr int kScratchPerPair = kProductCount + 2 + sizeof(Term) / sizeof(double);
 
+  // Entry `i` of the products of `count` pairs, newest pair first.
+  [[nodiscard]] TOC_INLINE double& product(int count, int i) const {
+    return products[count - 1 - i / kProductCount][i % kProductCount];
+  }
+
   TOC_INLINE void use_scratch(double* scratch) {
     products = reinterpret_cast<double (*)[kProductCount]>(scratch);
     a = scratch + int64_t{capacity} * kProductCount;

@@ -158,6 +158,11 @@ struct Machine {
     }
   }
 
+  TOC_INLINE void scale_pair(const double* measures) {
+    s_scale = power_of_two_below(measures[kStepMax]);
+    y_scale = power_of_two_below(measures[kChangeMax]);
+  }
+
   [[nodiscard]] TOC_INLINE int pair_count(int capacity) const { return index_of(pairs, capacity); }
 
   [[nodiscard]] TOC_INLINE int slot(int age, int capacity) const {
@@ -322,8 +327,7 @@ struct Machine {
     const double sizes = std::sqrt(measures[kSs]) * std::sqrt(measures[kYy]);
     if (!(measures[kSy] > (settings.follows_torch() ? 1e-10 : 1e-15 * sizes))) return;
     new_pair = y_weight = 1;
-    s_scale = power_of_two_below(measures[kStepMax]);
-    y_scale = power_of_two_below(measures[kChangeMax]);
+    scale_pair(measures);
     if (pair_count(settings.capacity) < settings.capacity) {
       pairs = pair_count(settings.capacity) + 1;
     } else {

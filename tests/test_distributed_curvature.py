@@ -1,0 +1,239 @@
+"""AdaHessian's measurements under DDP and FSDP2."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import closure_for
+from parallel_harness import (
+    assert_ranks_agree,
+    assert_same_weights,
+    batch,
+    both_engines,
+    closure_of,
+    gathered,
+    mesh_of,
+    network,
+    optimizer_for,
+    own_rows,
+    parallel,
+    train,
+    weights,
+)
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.functional import mse_loss
+
+import torch_optim_cuda as toc
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@on_ranks(3)
+def test_the_probe_follows_the_position_in_the_whole(dim, device, count):
+    plain = nn.Parameter(torch.randn(7, 301, dtype=torch.float64).to(device))
+    sharded = nn.Parameter(distribute_tensor(plain.detach(), mesh_of(device), [Shard(dim)]))
+    ours, expected = (
+        toc.hessian_diagonal(lambda p=p: gathered_loss(p).backward(), [p], seed=3)[0]
+        for p in (sharded, plain)
+    )
+    assert ours.placements == sharded.placements
+    torch.testing.assert_close(gathered(ours), expected)
+
+
+def gathered_loss(param):
+    return (param.full_tensor() if hasattr(param, "full_tensor") else param).sum().square()
+
+
+@pytest.mark.parametrize("update_each", [1, 2])
+@pytest.mark.parametrize("how", ["ddp", "no_sync", "no_sync inside", "compiled", "views", "fsdp"])
+@on_ranks(2)
+def test_micro_batches_with_clipping(how, update_each, device, count):
+    reference = network(device)
+    options = {"gradient_as_bucket_view": True} if how == "views" else {}
+    wrapper = parallel(reference, "fsdp" if how == "fsdp" else "ddp", device, **options)
+    model = torch.compile(wrapper, backend="eager") if how == "compiled" else wrapper
+    ours, single = (
+        optimizer_for(m, "adahessian", update_each=update_each) for m in (wrapper, reference)
+    )
+    for step in range(3):
+        data = batch(device, step)
+        single.zero_grad()
+        single.accumulate(closure_of(reference, single, data))
+        ours.zero_grad()
+        for index, (x, y) in enumerate(zip(*(t.chunk(3) for t in own_rows(data)), strict=True)):
+            context = nullcontext if index == 2 or how in ("ddp", "fsdp") else wrapper.no_sync
+            inner, outer = (context, nullcontext)[
+                :: 1 if how in ("no_sync inside", "compiled") else -1
+            ]
+
+            def closure(x=x, y=y, inner=inner):
+                with inner():
+                    loss = mse_loss(model(x), y) / 3
+                    loss.backward()
+                return loss
+
+            with outer():
+                ours.accumulate(closure)
+        for trained, optimizer in ((reference, single), (wrapper, ours)):
+            nn.utils.clip_grad_norm_(trained.parameters(), 0.1)
+            optimizer.step()
+    assert_same_weights(wrapper, reference)
+
+
+@on_ranks(2)
+def test_fsdp_without_gradient_sync_is_refused(device, count):
+    model = parallel(network(device), "fsdp", device)
+    optimizer = optimizer_for(model, "adahessian")
+    for step in range(3):  # Also where no audit is due.
+        train(model, optimizer, device, [step])
+    model.set_requires_gradient_sync(False)
+    with pytest.raises(RuntimeError, match="gradient sync"):
+        optimizer.accumulate(closure_of(model, optimizer, batch(device)))
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+@on_ranks(2)
+def test_weights_that_fsdp_has_left_gathered_are_not_used(method, device, count):
+    reference = network(device)
+    model = parallel(reference, "fsdp", device)
+    for trained in (reference, model):
+
+        def validate(_=None, trained=trained):
+            with torch.no_grad():
+                trained(batch(device)[0])
+
+        hidden = [trained]  # So that only running the closure shows the module.
+        optimizer = optimizer_for(
+            trained, method, **{"callback": validate} if method == "lbfgs" else {}
+        )
+        for step in range(3):
+            validate()
+            x, y = batch(device, step) if trained is reference else own_rows(batch(device, step))
+            optimizer.step(closure_for(optimizer, lambda x=x, y=y, h=hidden: mse_loss(h[0](x), y)))
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("how", ["policy", "autocast", "ddp"])
+@on_ranks(3)
+def test_mixed_precision_gets_a_step_that_it_can_see(how, device, count):
+    """Around 64, bfloat16 is blind to the default δ."""
+    layers = nn.Identity(), nn.Identity(), nn.Identity(), nn.Linear(1, 2, bias=False)
+    plain = nn.Sequential(*layers).to(device)
+    plain[3].weight.data = torch.tensor([[67.0], [-93.0]], device=device)
+    options = (
+        {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+        if how == "policy"
+        else {}
+    )
+    model = parallel(plain, "ddp" if how == "ddp" else "fsdp", device, **options)
+    x = torch.full((1, 1), 1.0, device=device)
+
+    def closure():
+        with torch.autocast(device, torch.bfloat16, enabled=how != "policy"):
+            loss = 1.5 * model(x).float().square().sum()
+        loss.backward()
+        return loss
+
+    (found,) = toc.hessian_diagonal(closure, model.parameters(), seed=0)
+    torch.testing.assert_close(
+        gathered(found), torch.full_like(x, 3).expand(2, 1), rtol=0.2, atol=0
+    )
+
+
+@both_engines
+@on_ranks(3)
+def test_a_scaler_changes_nothing_and_an_overflow_skips_on_every_rank(engine, device, count):
+    reference = network(device, torch.float32)
+    model = parallel(reference, engine, device)
+    train(reference, optimizer_for(reference, "adahessian", eps=0.1), device, [0, 2], torch.float32)
+    scaler = torch.amp.GradScaler(device)
+    optimizer = optimizer_for(model, "adahessian", eps=0.1)
+    for step in range(3):
+        x, y = own_rows(batch(device, step, torch.float32))
+        factors = iter([torch.inf if (step, dist.get_rank()) == (1, 1) else 1.0])
+
+        def closure(x=x, y=y, factors=factors):
+            loss = mse_loss(model(x), y)
+            scaler.scale(loss * next(factors, 1.0)).backward()  # Only the perturbed pass overflows.
+            return loss
+
+        optimizer.zero_grad()
+        optimizer.accumulate(closure)
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2**15
+    assert_same_weights(model, reference, 2e-3)
+
+
+@both_engines
+@pytest.mark.parametrize("fault", ["clips", "draws", "leaves the domain"])
+@on_ranks(3)
+def test_a_fault_on_one_rank_is_an_error_on_all(fault, engine, device, count):
+    model = parallel(network(device), engine, device)
+    optimizer, before = optimizer_for(model, "adahessian"), weights(model)
+    x, y = own_rows(batch(device))
+    faulty, generator, calls = dist.get_rank() == 1, torch.Generator().manual_seed(0), []
+
+    def closure():
+        noise = torch.randn(y.shape, generator=generator).to(y) * (faulty and fault == "draws")
+        loss = mse_loss(model(x), y + noise)
+        loss.backward()
+        if faulty and fault == "clips":
+            next(model.parameters()).grad.mul_(0.5)
+        calls.append(None)
+        return (
+            loss * torch.nan
+            if faulty and fault == "leaves the domain" and len(calls) == 1
+            else loss
+        )
+
+    message = {"clips": "changed the gradient", "draws": "new batch"}.get(fault, "left its domain")
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step(closure)
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_closure_that_averages_by_itself(device, count):
+    model, reference = network(device), network(device)
+    train(reference, optimizer_for(reference, "adahessian"), device, range(3))
+    optimizer = optimizer_for(model, "adahessian")
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))
+    for step in range(3):
+        x, y = own_rows(batch(device, step))
+        optimizer.step(closure_for(optimizer, lambda x=x, y=y: mse_loss(model(x), y) / count))
+    assert_same_weights(model, reference)
+
+
+@both_engines
+@on_ranks(2)
+def test_exact_curvature_is_refused_by_name(engine, device, count):
+    model = parallel(network(device), engine, device)
+    optimizer = optimizer_for(model, "adahessian")
+    x, y = own_rows(batch(device))
+    loss, params = mse_loss(model(x), y), list(model.parameters())
+    if engine == "ddp":
+        for param, grad in zip(
+            params, torch.autograd.grad(loss, params, create_graph=True), strict=True
+        ):
+            param.grad = grad
+    else:
+        loss.backward()
+    with pytest.raises(RuntimeError, match="under DDP and FSDP2"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_exact_curvature_serves_ranks_that_work_alone(device, count):
+    param = nn.Parameter(torch.ones(3, device=device))
+    optimizer = toc.AdaHessian([param], lr=0.5, eps=0)
+    ((1 + dist.get_rank()) * param.square().sum()).backward(create_graph=True)
+    optimizer.step()
+    assert_ranks_agree(param.tolist())
+    assert param.tolist() == pytest.approx([0.5] * 3)

@@ -1,0 +1,68 @@
+"""The work of one op call: the parameters of one pack that have a gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ._optimizer import Group
+from ._pack import Sharded
+from ._store import Placed
+from .functional import Packed
+
+
+class Batch(NamedTuple):
+    group: Group
+    positions: list[int]
+    params: list[Tensor]
+    grads: list[Any]
+    state: dict[str, list[Tensor]]
+    packed: Packed
+    sharded: Sequence[Tensor] = ()
+    """The DTensors, where `params` and `grads` are their shards."""
+    memory: Sharded | None = None
+    crosses_shards: bool = False
+
+    def select(self, chosen: list[int]) -> "Batch":
+        rows = self.packed.rows
+        return self._replace(
+            positions=[self.positions[i] for i in chosen],
+            params=[self.params[i] for i in chosen],
+            grads=[self.grads[i] for i in chosen],
+            packed=Packed(self.packed.layout, [rows[i] for i in chosen] if rows else chosen),
+            sharded=self.sharded and [self.sharded[i] for i in chosen],
+        )
+
+
+def batch_of(placed: Placed, groups: list[Group]) -> Batch:
+    pack, group, positions = placed
+    grads = [param.grad for param in pack.params]
+    batch = Batch(
+        groups[group],
+        positions,
+        pack.shards,
+        grads,
+        pack.buffers,
+        Packed(pack.layout),
+        pack.params if pack.sharded else (),
+        pack.sharded,
+    )
+    if [grad for grad in grads if grad is None]:
+        batch = batch.select([row for row, grad in enumerate(grads) if grad is not None])
+    if pack.sharded:
+        batch.grads[:] = pack.sharded.grads(batch.grads, batch.sharded)
+    return batch
+
+
+def split_crossing(batch: Batch, value: Any, crosses: Callable[[Tensor, Any], bool]) -> list[Batch]:
+    """Sets apart the parameters whose step needs other ranks, given an option's value."""
+    if batch.memory is None or value is None:
+        return [batch]
+    key = value, tuple(batch.packed.rows)
+    if key not in batch.memory.crossing:
+        batch.memory.crossing.clear()
+        batch.memory.crossing[key] = [crosses(param, value) for param in batch.sharded]
+    if not any(flags := batch.memory.crossing[key]):
+        return [batch]
+    within, across = ([i for i, flag in enumerate(flags) if flag == side] for side in (0, 1))
+    return [batch.select(within), batch.select(across)._replace(crosses_shards=True)]

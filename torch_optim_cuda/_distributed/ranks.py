@@ -1,0 +1,67 @@
+"""The processes that share one problem, and so must take the same decisions."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .shards import sharding_of
+
+
+def world_size() -> int:
+    """0 outside torch.distributed."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+class Ranks:
+    """All of them must make the same calls. Without groups, this rank is alone."""
+
+    def __init__(self, groups: Iterable[Any] = (), device: torch.device | str = "cpu") -> None:
+        self.groups = [group for group in dict.fromkeys(groups) if group.size() > 1]
+        """The dimensions of a mesh. A collective runs over each in turn."""
+        self.device = device
+        self.count = math.prod(group.size() for group in self.groups)
+
+    @classmethod
+    def of(cls, params: Iterable[Tensor]) -> "Ranks":
+        """Those that hold the shards of these parameters."""
+        shardings = filter(None, map(sharding_of, params)) if world_size() > 1 else ()
+        meshes = list(dict.fromkeys(mesh for mesh, _ in shardings))
+        groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+        return cls(groups, meshes[0].device_type if meshes else "cpu")
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """May overwrite `tensor`."""
+        if not self.groups:
+            return tensor
+        total = tensor.to(self.device)
+        for group in self.groups:
+            dist.all_reduce(total, group=group)
+        return total.to(tensor.device)
+
+    def exchange(self, summed: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        """In one all-reduce: the sum of the first vector, and every rank's second as a row."""
+        index = 0
+        for group in self.groups:
+            index = index * group.size() + group.rank()
+        before, after = index * len(own), (self.count - 1 - index) * len(own)
+        message = self.sum(torch.cat([summed, torch.nn.functional.pad(own, (before, after))]))
+        return message[: len(summed)], message[len(summed) :].view(self.count, len(own))
+
+    def totals(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM) if self.groups else list(values)
+
+    def least(self, values: Sequence[int]) -> list[int]:
+        return list(map(int, self._reduce(values, dist.ReduceOp.MIN) if self.groups else values))
+
+    def any(self, flag: object) -> bool:
+        return self.totals([bool(flag)])[0] > 0
+
+    def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        for group in self.groups:
+            dist.all_reduce(tensor, op, group)
+        return tensor.tolist()

@@ -1,0 +1,135 @@
+"""Between a DTensor and the shard of it that this rank holds. Plain tensors pass unchanged."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# `to_local()` takes longer than the update of a small tensor.
+shard_of = attrgetter("_local_tensor")
+_spec_of = attrgetter("_spec")
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def whole(tensor: Any) -> Tensor:
+    """All ranks of a DTensor must call this."""
+    gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def sharding_of(param: Any) -> tuple[Any, ...] | None:
+    return (param.device_mesh, param.placements) if is_sharded(param) else None
+
+
+def cuts(param: Any) -> list[tuple[int, int]]:
+    """Each dimension along which the parameter is cut, with the number of pieces."""
+    if not is_sharded(param):
+        return []
+    pairs = zip(param.placements, param.device_mesh.shape, strict=True)
+    return [(place.dim, count) for place, count in pairs if hasattr(place, "dim") and count > 1]
+
+
+def box(param: Any) -> tuple[slice, ...]:
+    """Where this rank's shard lies in the whole."""
+    mesh = param.device_mesh
+    return _box(param.shape, mesh, param.placements, tuple(mesh.get_coordinate()))
+
+
+@lru_cache(maxsize=4096)
+def _box(shape: Any, mesh: Any, placements: Any, _coordinate: object) -> tuple[slice, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, starts = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+
+
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def place(param: Tensor) -> list[int]:
+    """The row-major position of the shard's first element, and then the whole's strides."""
+    strides = row_major_strides(param.shape)
+    starts = [part.start for part in box(param)] if is_sharded(param) else ()
+    return [sum(start * stride for start, stride in zip(starts, strides, strict=False)), *strides]
+
+
+def _shifted(placements: Any, leading: int) -> tuple[Any, ...]:
+    def shift(placement: Any) -> Any:
+        if not leading or not hasattr(placement, "dim"):
+            return placement
+        strided = {"split_factor": placement.split_factor} if _is_strided(placement) else {}
+        return type(placement)(placement.dim + leading, **strided)
+
+    return tuple(map(shift, placements))
+
+
+def _is_strided(placement: Any) -> bool:
+    return hasattr(placement, "split_factor")
+
+
+def wrapped(shard: Tensor, param: Any) -> Tensor:
+    """As a DTensor that is cut as the parameter is. The shard may have more dimensions in front."""
+    if not is_sharded(param):
+        return shard
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    leading = shard.dim() - param.dim()
+    shape = torch.Size((*shard.shape[:leading], *param.shape))
+    meta = TensorMeta(shape, tuple(row_major_strides(shape)), shard.dtype)
+    spec = DTensorSpec(param.device_mesh, _shifted(param.placements, leading), meta)
+    # `from_local` would copy a shard that FSDP has offloaded to the CPU.
+    return DTensor(shard, spec, requires_grad=False)
+
+
+def part(value: Any, param: Any) -> Tensor:
+    """This rank's share of a value that goes with the parameter, however that value is held.
+
+    It may have more dimensions in front. One that fits no other way is returned as it is.
+    """
+    if not is_sharded(param) or not isinstance(value, Tensor):
+        return whole(value)
+    held: Any = value
+    leading = value.dim() - param.dim()
+    if leading < 0 or value.shape[leading:] != param.shape:
+        return local(value)
+    if not is_sharded(value):
+        return value[(slice(None),) * leading + box(param)]
+    placements = _shifted(param.placements, leading)
+    if held.placements != placements:  # Tensor parallelism leaves some gradients as partial sums.
+        held = held.detach().redistribute(param.device_mesh, placements)
+    return local(held)
+
+
+class Parts:
+    """`part` for lists that come again and again, for parameters that are all cut alike."""
+
+    def __init__(self) -> None:
+        self._fitting: list[Any] | None = None
+
+    def __call__(self, values: Sequence[Any], params: Sequence[Any]) -> list[Tensor]:
+        if not torch.compiler.is_compiling():
+            try:
+                specs = list(map(_spec_of, values))
+            except AttributeError:
+                pass
+            else:
+                # The specs are as a rule the same objects as last time, which is quick to see.
+                if specs == self._fitting or all(
+                    spec.placements == params[0].placements for spec in specs
+                ):
+                    self._fitting = specs
+                    return list(map(shard_of, values))
+        return [part(value, param) for value, param in zip(values, params, strict=True)]

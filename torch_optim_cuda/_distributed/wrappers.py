@@ -1,0 +1,125 @@
+"""The DDP and FSDP2 wrappers that a closure runs, and what they change about its gradients."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
+from torch.nn.parallel import DistributedDataParallel
+
+from .._modules import noticing
+from .._optimizer import Closure
+from .._tensors import first_positions
+from .ranks import Ranks, world_size
+from .shards import is_sharded
+
+_BUCKET_BYTES = 25 << 20  # As DDP's own.
+
+
+def is_under_ddp(params: Sequence[Tensor]) -> bool:
+    """Parameters carry no mark of DDP, so this searches all objects. It is slow."""
+    if world_size() < 2:
+        return False
+    gc.collect()
+    own = set(map(id, params))
+    return any(
+        issubclass(type(item), DistributedDataParallel) and own & set(map(id, item.parameters()))
+        for item in gc.get_objects()
+    )
+
+
+class Wrappers:
+    def __init__(self, owner: str, params: Sequence[Tensor]) -> None:
+        self._owner, self._params = owner, params
+        self._seen: set[int] = set()
+        self._ddps: list[DistributedDataParallel] = []
+        self._syncs: dict[nn.Module, bool] = {}
+        self._sharders: list[Any] = []
+        self._mapped = 0
+        self._stand_ins: dict[int, Tensor] = {}
+
+    @contextmanager
+    def noticing(self, closure: Closure) -> Iterator[None]:
+        with noticing(closure, self._notice) if world_size() else nullcontext():
+            self._syncs.clear()  # Those were only named, and the closure may yet enter no_sync().
+            yield
+
+    def _notice(self, root: nn.Module) -> None:
+        from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+        if isinstance(root, DistributedDataParallel) and torch.is_grad_enabled():
+            self._syncs[root] = root.require_backward_grad_sync
+        for module in () if id(root) in self._seen else root.modules():
+            if id(module) in self._seen:
+                continue
+            self._seen.add(id(module))
+            if isinstance(module, DistributedDataParallel):
+                self._ddps.append(module)
+            elif isinstance(module, FSDPModule):
+                # After a forward pass alone it keeps gathered weights, and would not see ours move.
+                module.reshard()
+                self._sharders.append(module)
+            elif isinstance(module, FullyShardedDataParallel):
+                raise TypeError(
+                    f"{self._owner}: FullyShardedDataParallel (FSDP1) hides the shapes and "
+                    "positions of the parameters. Use torch.distributed.fsdp.fully_shard."
+                )
+
+    @property
+    def ranks(self) -> Ranks:
+        """Those that run the closure together, as far as is known yet."""
+        holders = Ranks.of(self._params)
+        # Under Join, a rank that has run out of data answers only DDP's own collectives.
+        groups = [ddp.process_group for ddp in self._ddps if not ddp._join_config.enable]
+        device = holders.device if holders.groups else self._params[0].device
+        return Ranks([*holders.groups, *groups], device)
+
+    @property
+    def has_new_sharders(self) -> bool:
+        return self._mapped < len(self._sharders)
+
+    def stand_in(self, param: Tensor) -> Tensor:
+        """The tensor that the model sees, and that autograd delivers a gradient to."""
+        for sharder in self._sharders[self._mapped :]:
+            shards = list(_bound_parameters(sharder))
+            sharder.unshard()
+            for shard, gathered in zip(shards, _bound_parameters(sharder), strict=True):
+                if gathered is not shard and is_sharded(shard):
+                    self._stand_ins[id(shard)] = gathered
+            sharder.reshard()
+        self._mapped = len(self._sharders)
+        return self._stand_ins.get(id(param), param)
+
+    @property
+    def skipped_sync(self) -> bool:
+        """Whether DDP's `no_sync` has left the gradients as each rank's own."""
+        return not all(map(self._has_synced, self._ddps))
+
+    def _has_synced(self, ddp: DistributedDataParallel) -> bool:
+        """A compiled call goes unseen. DDP's own note is of its last pass, of whatever kind."""
+        return self._syncs.get(ddp, ddp.require_forward_param_sync)
+
+    @torch.no_grad()
+    def average(self, values: list[Tensor | None], dtypes: Sequence[torch.dtype]) -> None:
+        """Does for one tensor of each parameter what DDP does for a gradient."""
+        for ddp in filter(self._has_synced, self._ddps):
+            ranks = Ranks([ddp.process_group], self._params[0].device)
+            # DDP's constructor has taken out those that it is told to ignore.
+            reduced = set(map(id, ddp._module_parameters))
+            positions = [i for i in first_positions(self._params) if id(self._params[i]) in reduced]
+            holders = ranks.totals([values[i] is not None for i in positions])
+            tensors = []
+            for i in [i for i, count in zip(positions, holders, strict=True) if count]:
+                if (value := values[i]) is None:
+                    value = values[i] = torch.zeros_like(self._params[i], dtype=dtypes[i])
+                tensors.append(value)
+            for bucket in _take_tensors(tensors, _BUCKET_BYTES):
+                mean = ranks.sum(_flatten_dense_tensors(bucket) / ranks.count)
+                torch._foreach_copy_(bucket, _unflatten_dense_tensors(mean, bucket))
+
+
+def _bound_parameters(module: nn.Module) -> Iterator[Tensor]:
+    return (param for _, param in module.named_parameters(remove_duplicate=False))
