@@ -118,7 +118,7 @@ class _Batch:
             (trainer._results, "log"), (trainer.precision_plugin, "post_backward")
         ):
             try:
-                passes.accumulate(self._optimizer, trainer.lightning_module, self._one_pass)
+                passes.accumulate(self._optimizer, trainer.strategy.model, self._one_pass)
             except _NoLoss:
                 passes.start_again()
                 self._skip()
