@@ -5,6 +5,7 @@ from collections import Counter
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from stack_harness import ADAHESSIAN, classify, loss_fn
 from torchmetrics import CatMetric, MeanMetric, MetricCollection, SumMetric
 
@@ -94,6 +95,14 @@ class Manual(Module):
             return loss
 
         self.take_step(optimizer, closure)
+
+
+class RunningRanks(LightningEnvironment):
+    """Lightning starts no processes, and finds their group initialised."""
+
+    creates_processes_externally = True
+    global_rank = local_rank = staticmethod(torch.distributed.get_rank)
+    main_port = 0
 
 
 def trainer(device="cpu", *, integrated=True, callbacks=(), scaler=None, library=pl, **options):
