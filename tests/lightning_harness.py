@@ -40,6 +40,9 @@ class Bookkeeper(Module):
         self.total = torch.zeros(())
         self.gradient_norms = []
 
+    def on_train_start(self):
+        self.aliases = self.network.state_dict()
+
     def training_step(self, batch, batch_idx):
         x, y = batch["x"].mul_(2), batch.pop("y")
         loss = loss_fn(self.network(x), y)

@@ -113,7 +113,7 @@ def test_step_with_a_closure_matches_a_plain_loop(start, device, make):
 def test_first_order_optimizers_match_a_plain_loop(start, device, name, precision):
     scaler, expected_scaler = (precision and torch.amp.GradScaler(device) for _ in range(2))
     make_model = network if precision else wide_network
-    model = make_model()
+    model = make_model(device)
     train(start(3, precision, scaler), model, FIRST_ORDER[name], "backward", 0.5)
     options = {"clip": clip_norm(0.5), "precision": precision, "scaler": expected_scaler}
     assert_same(model, plain(make_model(device), FIRST_ORDER[name], device, 3, **options))

@@ -51,15 +51,15 @@ def test_snapshot_restores_a_nested_batch():
     batch.append(batch)
     snapshot = Snapshot()
     snapshot.keep_batch(batch)
-    for _ in range(2):
-        batch[0][0].x = batch[0][0].x.mul_(3) + 1
-        batch[1].pop("y").zero_()
-        batch.reverse()
-        snapshot.restore()
-        assert batch[0][0].x is x
-        assert batch[1]["y"] is y
-        assert x.eq(1).all()
-        assert y.eq(1).all()
+    for _ in range(3):
+        with snapshot.from_the_start():
+            assert batch[0][0].x is x
+            assert batch[1]["y"] is y
+            assert x.eq(1).all()
+            assert y.eq(1).all()
+            batch[0][0].x = batch[0][0].x.mul_(3) + 1
+            batch[1].pop("y").zero_()
+            batch.reverse()
 
 
 def test_snapshot_restores_attributes():
@@ -80,5 +80,5 @@ def test_snapshot_restores_attributes():
         items.append(3)
     owner.seen.add(2)
     owner.number, owner.new = 2, 1
-    snapshot.restore()
-    assert owner == make()
+    with snapshot.from_the_start():
+        assert owner == make()

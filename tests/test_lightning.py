@@ -194,7 +194,7 @@ def test_under_its_other_name(lit):
 @pytest.mark.parametrize("integrated", [False, True])
 @pytest.mark.parametrize("name", FIRST_ORDER)
 def test_first_order_optimizers_match_a_plain_loop(lit, device, name, integrated):
-    module = lit.Module(wide_network(), FIRST_ORDER[name], halving)
+    module = lit.Module(wide_network(device), FIRST_ORDER[name], halving)
     options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "integrated": integrated}
     lit.fit(module, batches(), device, **options)
     options = {"model": wide_network(device), "clip": clip_norm(0.5), "schedule": halving}

@@ -1,4 +1,4 @@
-"""The training libraries under DDP, against one process that takes every rank's batches."""
+"""The training libraries under DDP and FSDP2, against one process with every rank's batches."""
 
 import importlib
 import os
@@ -26,7 +26,8 @@ from stack_harness import (
     reset_accelerate,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -90,19 +91,20 @@ def test_lightning_with_lbfgs(device, count):
     assert_same(model, expected, TOLERANCE)
 
 
+@pytest.mark.parametrize("engine", [DistributedDataParallel, FSDPModule], ids=["ddp", "fsdp2"])
 @on_ranks(2)
-def test_transformers(device, count):
+def test_transformers(engine, device, count):
     hf = importlib.import_module("transformers_harness")
-    model, expected = hf.language_model(dropout=0.0), hf.language_model(device, dropout=0.0)
     options = {"gradient_accumulation_steps": 3, "max_grad_norm": 0.1, "count": 28}
     with launched(device), tempfile.TemporaryDirectory() as folder:
-        trainer = hf.trainer(model, folder, device, make=GENTLE, ddp_backend="gloo", **options)
+        model = hf.sharded_llama(folder, count) if engine is FSDPModule else hf.llama()
+        trainer = hf.trainer(model, folder, device, make=GENTLE, **options)
         trainer.train()
         reset_accelerate()
-    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    steps = groups(hf.batches(device, count=28), 6)
+    assert isinstance(trainer.model_wrapped, engine)
+    expected, steps = hf.llama().to(device), groups(hf.batches(device, count=28), 6)
     plain_loop(expected, GENTLE, steps, loss_of=hf.group_loss, divisor=1, clip=clip_norm(0.1))
-    assert_same(model, expected, TOLERANCE)
+    assert_same_weights(model, expected, TOLERANCE)
 
 
 @on_ranks(2)

@@ -80,3 +80,16 @@ def test_first_order_optimizers_match_a_plain_loop(timm, device, name):
     expected = network(device).double()
     plain_loop(expected, FIRST_ORDER[name], doubles(device), clip=clip_norm(0.5))
     assert_same(model, expected)
+
+
+def test_fused_attention_must_be_off(timm):
+    model = timm.models.VisionTransformer(4, 2, embed_dim=8, depth=1, num_heads=1, num_classes=3)
+    optimizer = ADAHESSIAN(model.parameters(), lr=0.01)
+    batch = torch.randn(8, 3, 4, 4), torch.randint(3, (8,))
+    with pytest.raises(RuntimeError, match="derivative"):
+        train(timm, model, optimizer, [[batch]], "norm", 1.0)
+    model.blocks[0].attn.fused_attn = False
+    optimizer.zero_grad()
+    before = classify(model, batch)
+    train(timm, model, optimizer, [[batch]] * 5, "norm", 1.0)
+    assert classify(model, batch) < before

@@ -185,7 +185,7 @@ def finetune(hf, tmp_path):
 
 
 def test_example_lowers_the_held_out_loss(hf, finetune, device, tmp_path, capsys):
-    place = ["--cpu"] if device == "cpu" else []
+    place = ["--cpu"] if device == "cpu" else ["--precision", "fp16"]
     finetune("--steps", "30", "--lr", "0.3", "--save", str(tmp_path / "out"), *place)
     (losses,) = re.findall(r"loss: (\S+) before, (\S+) after", capsys.readouterr().out)
     assert float(losses[1]) < float(losses[0]) - 0.3

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from stack_harness import ADAHESSIAN
 
 import torch_optim_cuda as toc
@@ -13,13 +14,29 @@ stock = transformers
 VOCABULARY = 32
 
 
-def language_model(device="cpu", dropout=0.1):
+def language_model(device="cpu"):
     torch.manual_seed(1)
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": VOCABULARY}
-    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
-    config = transformers.GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     return model.to(device)
+
+
+def llama():
+    """It has no dropout, which would differ between ranks."""
+    torch.manual_seed(1)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": VOCABULARY}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def sharded_llama(folder, count):
+    """Under FSDP2. `save_pretrained` would write on the first rank only."""
+    whole = llama()
+    whole.config.save_pretrained(folder)
+    save_file(whole.state_dict(), f"{folder}/model.safetensors")
+    sharding = transformers.distributed.DistributedConfig(fsdp_size=count)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=sharding)
 
 
 def sequences(count=14):

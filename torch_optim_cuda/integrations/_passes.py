@@ -62,14 +62,12 @@ class Passes:
     def _record(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self._calls.append(partial(method, *args, **kwargs))
 
-    def start_again(self) -> None:
-        self._calls.clear()
-        self.snapshot.restore()
-
     def accumulate(self, optimizer: AdaHessian, model: nn.Module, step: Callable[[], Any]) -> Any:
-        return optimizer.accumulate(partial(self._run, model, step))
+        # The optimizer rewinds the modules that a closure names, even if they run compiled.
+        return optimizer.accumulate(partial(lambda _: self.run(step), model))
 
-    def _run(self, model: nn.Module, step: Callable[[], Any]) -> Any:
-        """`model` is here for the optimizer, which rewinds the modules that a closure names."""
-        self.start_again()
-        return step()
+    def run(self, step: Callable[[], Any]) -> Any:
+        """One more pass, which replaces the earlier ones."""
+        self._calls.clear()
+        with self.snapshot.from_the_start():
+            return step()

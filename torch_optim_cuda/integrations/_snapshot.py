@@ -2,7 +2,8 @@
 
 import operator
 from collections import UserDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import chain
@@ -43,15 +44,15 @@ def _truncate(items: list[Any], length: int) -> None:
 
 
 @torch.no_grad()
-def _copy_back(tensor: Tensor, version: int, copy: Tensor) -> None:
-    if tensor._version != version:
-        tensor.copy_(copy)
+def _copy_back(tensor: Tensor, copy: Tensor) -> None:
+    tensor.copy_(copy)
 
 
 class Snapshot:
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
         self._seen: set[int] = set()
+        self._unchanged: dict[int, tuple[Tensor, Tensor]] = {}
 
     def keep_batch(self, item: object) -> None:
         """All of it, to any depth."""
@@ -86,11 +87,21 @@ class Snapshot:
         self._seen.add(id(item))
         if isinstance(item, Tensor):
             if not item.requires_grad and not item.is_inference():
-                self._undo.append(partial(_copy_back, item, item._version, item.clone()))
+                self._unchanged[id(item)] = item, item.clone()
         elif isinstance(item, (dict, list, deque, set)):
             self._undo.append(partial(_refill, item, _content(item)))
         return True
 
-    def restore(self) -> None:
+    @contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        """Undoes what earlier blocks have done."""
         for undo in self._undo:
             undo()
+        versions = {key: tensor._version for key, (tensor, _) in self._unchanged.items()}
+        try:
+            yield
+        finally:
+            # A change between blocks must stay: a kept state_dict moves with the parameters.
+            for key, version in versions.items():
+                if self._unchanged[key][0]._version != version:
+                    self._undo.append(partial(_copy_back, *self._unchanged.pop(key)))

@@ -120,8 +120,7 @@ class _Batch:
             try:
                 passes.accumulate(self._optimizer, trainer.strategy.model, self._one_pass)
             except _NoLoss:
-                passes.start_again()
-                self._skip()
+                passes.run(self._skip)
         return self._result
 
     def _passes(self) -> Passes:
