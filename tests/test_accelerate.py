@@ -16,6 +16,7 @@ from stack_harness import (
     give_scaler,
     groups,
     halving,
+    loss_fn,
     network,
     plain_loop,
     reset_accelerate,
@@ -71,10 +72,17 @@ def train(accelerator, model, make, source, clip=None, epochs=1):
     return optimizer
 
 
+def float32_loss(model, batch, _group):
+    """Accelerate's autocast covers only the model, whose output it widens."""
+    logits = model(batch[0]).float()
+    with torch.autocast(logits.device.type, enabled=False):
+        return loss_fn(logits, batch[1])
+
+
 def plain(model, make, device, size, epochs=1, **options):
     steps = groups(batches(device=device), size) * epochs
     options |= {"divisor": size, "schedule": halving, "schedule_skipped_steps": False}
-    plain_loop(model, make, steps, **options)
+    plain_loop(model, make, steps, loss_of=float32_loss, **options)
     return model
 
 

@@ -5,6 +5,7 @@ import os
 import tempfile
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -91,7 +92,15 @@ def test_lightning_with_lbfgs(device, count):
     assert_same(model, expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("engine", [DistributedDataParallel, FSDPModule], ids=["ddp", "fsdp2"])
+TAKES_A_SHARDED_MODEL = pytest.mark.skipif(
+    tuple(map(int, version("transformers").split(".")[:2])) < (5, 27),
+    reason="an older Trainer would wrap the sharded model in DDP",
+)
+
+
+@pytest.mark.parametrize(
+    "engine", [DistributedDataParallel, pytest.param(FSDPModule, marks=TAKES_A_SHARDED_MODEL)]
+)
 @on_ranks(2)
 def test_transformers(engine, device, count):
     hf = importlib.import_module("transformers_harness")
