@@ -21,6 +21,15 @@ _pools = {}
 _PATIENCE = 300  # Seconds after which ranks count as hung.
 
 
+def _gather(shard, count, group):
+    """For DTensor, whose own all-gather over gloo crashes on CUDA tensors."""
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)
+    parts = [torch.empty_like(shard) for _ in range(count)]
+    dist.all_gather(parts, shard.contiguous(), group)
+    return torch.cat(parts)
+
+
 def _serve(rank, count, device, meeting, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -36,6 +45,8 @@ def _serve(rank, count, device, meeting, pipe):
         world_size=count,
         timeout=datetime.timedelta(seconds=_PATIENCE),
     )
+    if device == "cuda" and not own_gpus:
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", _gather)
     while True:
         module, name, arguments = pipe.recv()
         try:

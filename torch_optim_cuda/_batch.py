@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ._distributed.shards import grads_of
 from ._optimizer import Group
 from ._pack import Sharded
 from ._store import Placed
@@ -36,7 +37,7 @@ class Batch(NamedTuple):
 
 def batch_of(placed: Placed, groups: list[Group]) -> Batch:
     pack, group, positions = placed
-    grads = [param.grad for param in pack.params]
+    grads = grads_of(pack.params) if pack.sharded else [param.grad for param in pack.params]
     batch = Batch(
         groups[group],
         positions,

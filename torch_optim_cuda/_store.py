@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._distributed.shards import shard_of, sharding_of
+from ._distributed.shards import sharding_of, shards_of
 from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames
 from ._tensors import first_positions, require_state_can_start
@@ -79,9 +79,8 @@ class Store:
         numbers = [len(group["params"]) for group in groups]
         numbers += map(torch._C._storage_Use_Count, self._storages)
         numbers += map(Tensor.data_ptr, self._packed)
-        if self.sharded:
-            numbers += map(Tensor.data_ptr, map(shard_of, self.sharded))
-        return [*params, *state, *gc.get_referents(*state.values())], numbers
+        shards = shards_of(self.sharded) if self.sharded else ()
+        return [*params, *state, *gc.get_referents(*state.values()), *shards], numbers
 
     def is_current(self, state: State, groups: list[Group]) -> bool:
         objects, numbers = self._observe(state, groups)

@@ -22,6 +22,7 @@ constexpr int kGroupProducts = kGroup * kProductCount;
 constexpr int kPairsInFlight = 10;
 constexpr int kMostProductBlocks = 1600;
 constexpr int kTeamThreads = 1024;
+constexpr int kMeasureThreads = kMeasureCount * kWarp;
 
 struct Block {
   static constexpr bool kThreadPerRow = false;
@@ -90,7 +91,8 @@ __device__ void merge_measures(const Partials& partials, double* measures) {
 }
 
 template <class Real>
-__global__ void decide(const __grid_constant__ Problem<Real> problems) {
+__global__ void __launch_bounds__(kMeasureThreads, 1)
+    decide(const __grid_constant__ Problem<Real> problems) {
   const Problem<Real> problem = problems.at(blockIdx.y);
   __shared__ double measures[kMeasureCount];
   const double value = problem.sign * problem.loss.get();
@@ -101,7 +103,8 @@ __global__ void decide(const __grid_constant__ Problem<Real> problems) {
 }
 
 // A shard's measures, and its plans for the history and for the trial's own pair.
-__global__ void suppose(Partials partials, const Machine* machine, double* totals, Machine* plans) {
+__global__ void __launch_bounds__(kMeasureThreads, 1)
+    suppose(Partials partials, const Machine* machine, double* totals, Machine* plans) {
   merge_measures(partials, totals);
   __syncthreads();
   if (threadIdx.x < 2) plans[threadIdx.x] = supposing_accepted(*machine, totals, threadIdx.x == 1);
@@ -291,7 +294,7 @@ void advance(const Context& context, const Problem<Real>& problem, const History
   double* scratch = array_of<double>(allocate, scratch_size + count * blocks * kGroupProducts);
   double* partials = scratch + scratch_size;
   const auto grid = [&](int64_t each) { return dim3(each, count); };
-  decide<<<grid(1), kMeasureCount * kWarp, 0, stream>>>(problem);
+  decide<<<grid(1), kMeasureThreads, 0, stream>>>(problem);
   if (problem.agreed == nullptr) {
     multiply<Real, Stored><<<grid(blocks), kThreads, 0, stream>>>(problem, history, partials);
   } else {
@@ -320,8 +323,8 @@ void survey(const Context& context, const Problem<Real>& problem, const History&
   const auto stream = static_cast<cudaStream_t>(context.stream);
   const int64_t length = problem.vectors.length;
   auto* plans = array_of<Machine>(allocate, 2);
-  suppose<<<1, kMeasureCount * kWarp, 0, stream>>>(problem.measures, problem.vectors.machine,
-                                                   totals, plans);
+  suppose<<<1, kMeasureThreads, 0, stream>>>(problem.measures, problem.vectors.machine, totals,
+                                             plans);
   const auto take = [&](Machine* plan, const History& pairs, int capacity) {
     const int blocks = product_blocks(1, ceil_div(length, kWidth<Real> * kThreads), capacity);
     double* partials = array_of<double>(allocate, int64_t{blocks} * kGroupProducts);

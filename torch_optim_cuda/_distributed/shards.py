@@ -3,15 +3,10 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-
-# `to_local()` takes longer than the update of a small tensor.
-shard_of = attrgetter("_local_tensor")
-_spec_of = attrgetter("_spec")
 
 
 def is_sharded(tensor: object) -> bool:
@@ -19,13 +14,33 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
+    # `to_local()` takes longer than the update of a small tensor.
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def shards_of(dtensors: Sequence[Any]) -> list[Tensor]:
+    return [dtensor._local_tensor for dtensor in dtensors]
+
+
+def grads_of(dtensors: Sequence[Tensor]) -> list[Tensor | None]:
+    with torch._C.DisableTorchFunctionSubclass():  # The search for an override doubles the time.
+        return [dtensor.grad for dtensor in dtensors]
 
 
 def whole(tensor: Any) -> Tensor:
     """All ranks of a DTensor must call this."""
-    gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
-    return gathered
+    if not is_sharded(tensor):
+        return cast(Tensor, tensor)
+    tensor, mesh = tensor.detach(), tensor.device_mesh
+    if not cuts(tensor) or any(placement.is_partial() for placement in tensor.placements):
+        return cast(Tensor, tensor.full_tensor())
+    # `full_tensor` cannot gather CUDA shards over gloo, or offloaded ones over NCCL.
+    gathered = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+    gathered[box(tensor)] = local(tensor)
+    for placement, group in zip(tensor.placements, mesh.get_all_groups(), strict=True):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(gathered, group=group)
+    return gathered.to(tensor.device)
 
 
 def sharding_of(param: Any) -> tuple[Any, ...] | None:
@@ -122,7 +137,7 @@ class Parts:
     def __call__(self, values: Sequence[Any], params: Sequence[Any]) -> list[Tensor]:
         if not torch.compiler.is_compiling():
             try:
-                specs = list(map(_spec_of, values))
+                specs = [value._spec for value in values]
             except AttributeError:
                 pass
             else:
@@ -131,5 +146,5 @@ class Parts:
                     spec.placements == params[0].placements for spec in specs
                 ):
                     self._fitting = specs
-                    return list(map(shard_of, values))
+                    return shards_of(values)
         return [part(value, param) for value, param in zip(values, params, strict=True)]
