@@ -15,7 +15,7 @@ class AdadeltaOptions {
         eps_(eps),
         weight_decay_(weight_decay),
         maximize_(maximize) {
-    if (!(rho >= 0 && rho <= 1)) call.name("rho").fail("must be between 0 and 1, got ", rho);
+    require_fraction(call.name("rho"), rho);
     require_non_negative(call.name("eps"), eps);
     require_non_negative(call.name("weight_decay"), weight_decay);
   }

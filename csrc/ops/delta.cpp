@@ -173,6 +173,7 @@ Tensor delta_forward(const Tensors& weights, const Tensor& input_tensor,
 }
 
 int64_t capture_id(const Tensor& like) {
+  floating_view(like, {"capture_id", "like"});
   return delta::capture_id(DeviceScope(device_of(like)).context);
 }
 

@@ -41,10 +41,6 @@ const MapInfo& find_map(const Call& call, const std::string& name) {
   call.name("mirror_map").fail("must be one of ", known, ", got '", name, "'");
 }
 
-void require_fraction(const Name& name, double value) {
-  if (!(value >= 0 && value <= 1)) name.fail("must be between 0 and 1, got ", value);
-}
-
 // As in torch, a tensor without dimensions counts as having one.
 void require_simplex(const Call& call, const MapInfo& info, int64_t dim) {
   const Name name = call.name("simplex_dim");
@@ -144,7 +140,7 @@ void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const T
   Call call("mirror_descent_", "params", param_list, Use::kWrite);
   const MapInfo& info = find_map(call, mirror_map);
   const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
-  const Override momentum(call, call.name("momentum"), momentum_value, momentum_tensor);
+  const auto momentum = Override::non_negative(call, "momentum", momentum_value, momentum_tensor);
   require_fraction(call.name("momentum"), momentum.scalar<double>().value);
   if (buffer_list.empty() && momentum.on_host(call.name("momentum")) != 0) {
     call.name("momentum_buffers").fail("has length 0, but momentum is not 0");

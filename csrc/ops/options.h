@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 #include <optional>
 
 #include "ops/call.h"
+#include "ops/overlap.h"
 #include "rules/curvature.h"
 
 namespace toc {
@@ -18,6 +20,10 @@ inline void require_positive(const Name& name, double value) {
   if (!(value > 0 && value < INFINITY)) name.fail("must be finite and above 0, got ", value);
 }
 
+inline void require_fraction(const Name& name, double value) {
+  if (!(value >= 0 && value <= 1)) name.fail("must be between 0 and 1, got ", value);
+}
+
 // A number that a one-element tensor may override. One on the CPU is read now, and one on the
 // parameters' GPU by the kernel.
 class Override {
@@ -27,9 +33,11 @@ class Override {
     if (tensor) read(call, name, *tensor);
   }
 
+  // For a number that the kernel reads while it writes the parameters.
   static Override non_negative(const Call& call, const char* argument, double value,
                                const std::optional<Tensor>& tensor) {
     const Override result(call, call.name(argument), value, tensor);
+    if (result.is_on_device()) require_outside_params(call, call.name(argument), *tensor);
     require_non_negative(call.name(argument), result.value_);
     return result;
   }
@@ -40,11 +48,20 @@ class Override {
   }
 
   [[nodiscard]] double on_host(const Name& name) const {
-    if (as_float_ != nullptr || as_double_ != nullptr) name.fail("must be on the CPU");
+    if (is_on_device()) name.fail("must be on the CPU");
     return value_;
   }
 
  private:
+  [[nodiscard]] bool is_on_device() const { return as_float_ != nullptr || as_double_ != nullptr; }
+
+  static void require_outside_params(const Call& call, const Name& name, const Tensor& tensor) {
+    const View number = floating_view(tensor, name);
+    for (const View& param : call.params()) {
+      if (overlap(param, number)) name.fail("and a parameter overlap in memory: clone it");
+    }
+  }
+
   void read(const Call& call, const Name& name, const Tensor& tensor) {
     const View view = floating_view(tensor, name);
     if (view.reals() != 1 || view.dtype != real_of(view.dtype)) {
@@ -52,15 +69,20 @@ class Override {
                 " of shape ", describe(view.sizes, view.rank));
     }
     const bool single = view.dtype == DType::kFloat32;
-    const auto* as_float = single ? reinterpret_cast<const float*>(view.data) : nullptr;
-    const auto* as_double = single ? nullptr : reinterpret_cast<const double*>(view.data);
     if (device_of(tensor).type == aoti_torch_device_type_cpu()) {
-      value_ = Scalar<double>{0, as_float, as_double}.get();
+      value_ = single ? unaligned<float>(view) : unaligned<double>(view);
     } else {
       call.require_device(tensor, name);
-      as_float_ = as_float;
-      as_double_ = as_double;
+      as_float_ = single ? reinterpret_cast<const float*>(view.data) : nullptr;
+      as_double_ = single ? nullptr : reinterpret_cast<const double*>(view.data);
     }
+  }
+
+  template <class Real>
+  static double unaligned(const View& view) {
+    Real value = 0;
+    std::memcpy(&value, view.data, sizeof(value));
+    return value;
   }
 
   double value_;

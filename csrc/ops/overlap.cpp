@@ -74,6 +74,11 @@ bool share_a_byte(const View& a, const View& b, int64_t from_first_to_last) {
   return BoundedSum(bounds).reaches(from_first_to_last);
 }
 
+Range range_of(const View& view, size_t access = 0) {
+  const auto begin = reinterpret_cast<uintptr_t>(view.data);
+  return {begin, begin + view.extent() * view.element_bytes(), access};
+}
+
 }  // namespace
 
 bool overlaps_itself(const View& view) {
@@ -98,13 +103,20 @@ bool same_elements(const View& a, const View& b) {
          ((a.contiguous && b.contiguous) || std::equal(a.strides, a.strides + a.rank, b.strides));
 }
 
+bool overlap(const View& a, const View& b) {
+  if (a.numel == 0 || b.numel == 0) return false;
+  const Range first = range_of(a);
+  const Range second = range_of(b);
+  return first.begin < second.end && second.begin < first.end &&
+         share_a_byte(a, b, static_cast<int64_t>(second.end - 1 - first.begin));
+}
+
 std::optional<std::pair<size_t, size_t>> find_conflict(std::span<const Access> accesses) {
   Vector<Range> ranges;
   ranges.reserve(accesses.size());
   for (size_t i = 0; i < accesses.size(); ++i) {
     const View& view = *accesses[i].view;
-    const auto begin = reinterpret_cast<uintptr_t>(view.data);
-    if (view.numel > 0) ranges.push_back({begin, begin + view.extent() * view.element_bytes(), i});
+    if (view.numel > 0) ranges.push_back(range_of(view, i));
   }
   std::ranges::sort(ranges, {}, &Range::begin);
 

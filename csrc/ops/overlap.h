@@ -20,6 +20,8 @@ bool overlaps_itself(const View& view);
 
 bool same_elements(const View& a, const View& b);
 
+bool overlap(const View& a, const View& b);
+
 // The positions of two accesses that share a byte which at least one of them writes.
 std::optional<std::pair<size_t, size_t>> find_conflict(std::span<const Access> accesses);
 
