@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from op_table import TABLE
 from references import reals, wide
 
+import torch_optim_cuda as toc
+
 EXAMPLES = int(os.environ.get("TOC_EXAMPLES", "30"))
 ON_THE_HOST = ("beta1_tensor", "report")
 NUMBERS = ("lr_tensor", "beta1_tensor", "momentum_tensor", "loss_tensor", "draw")
@@ -97,9 +99,7 @@ class Call:
     def check(self, allowed_refusal):
         """Returns whether the op took the arguments."""
         tensors = [
-            (key, tensor)
-            for key, tensor in named_tensors(self.args)
-            if not tensor.is_sparse
+            (key, tensor) for key, tensor in named_tensors(self.args) if not tensor.is_sparse
         ]
         memory = [memory_of(tensor).clone() for _, tensor in tensors]
         copies = map_tensors(
@@ -204,3 +204,14 @@ def test_one_malformed_argument(device, name, seed):
     call.args[key] = spoiled(call.random, call.args[key], kind)
     call.has_reference &= "Tensor" in kind
     call.check("torch_optim_cuda|Expected Tensor but got None")
+
+
+@pytest.mark.cuda
+def test_learning_rate_inside_a_parameter_is_refused_on_the_gpu():
+    """Some threads would read it before its update, and some after."""
+    param = torch.ones(4, 2, device="cuda")
+    state = [param[:, 0]], [torch.ones(4, device="cuda")], [torch.ones(4, device="cuda")]
+    with pytest.raises(RuntimeError, match="lr and a parameter overlap"):
+        toc.functional.delta_rule(*state, lr=param[2, 0])
+    toc.functional.delta_rule(*state, lr=param[2, 1])
+    assert param.tolist() == [[-1, 1]] * 4
