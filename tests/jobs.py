@@ -72,6 +72,13 @@ class AdaHessian(Job):
         return toc.AdaHessian([groups[0] | {"delta": 0.02}, groups[1]], lr=0.01)
 
 
+class Accumulated(AdaHessian):
+    def step(self):
+        self.optimizer.zero_grad()
+        self.optimizer.accumulate(self.closure)
+        self.optimizer.step()
+
+
 class MirrorDescent(Job):
     def create(self, groups):
         own_map = {"mirror_map": (torch.log, torch.exp)}
@@ -108,5 +115,14 @@ class Minimize(Job):
         self.params = [toc.minimize(lambda x: self.loss(x, None), start, max_iter=2).x]
 
 
-JOBS = [Adadelta, SparseAdadelta, AdaHessian, MirrorDescent, DeltaRule, LBFGS, Minimize]
+JOBS = [
+    Adadelta,
+    SparseAdadelta,
+    AdaHessian,
+    Accumulated,
+    MirrorDescent,
+    DeltaRule,
+    LBFGS,
+    Minimize,
+]
 every_job = pytest.mark.parametrize("kind", JOBS, ids=lambda kind: kind.__name__)

@@ -83,7 +83,15 @@ def curvature(a, index):
 
 def signs(a, tensors, index):
     key = {"seed": a.seed % 2**64, "draw": a.draw.item() % 2**32, "sample": a.sample}
-    return references.probe(reals(tensors[index]).shape, stream=a.streams[index], **key)
+    tensor, key["stream"] = tensors[index], a.streams[index]
+    if not a.places or tensor.numel() == 0:
+        return references.probe(reals(tensor).shape, **key)
+    first, *strides = a.places[sum(1 + t.dim() for t in tensors[:index]) :][: 1 + tensor.dim()]
+    count = first + 1 + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
+    if not tensor.is_complex():
+        return references.probe([count], **key).as_strided(tensor.shape, strides, first)
+    pairs = torch.view_as_complex(references.probe([count, 2], **key))
+    return reals(pairs.as_strided(tensor.shape, strides, first))
 
 
 def fill_probe(a):

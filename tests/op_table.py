@@ -91,12 +91,19 @@ def difference(s, params, *deltas):
     return {"delta": s.pick(*deltas), "precisions": precisions}
 
 
+def place_in_whole(s, shard):
+    """The position of the shard's first element, and the strides of a somewhat larger tensor."""
+    whole = [size + s.pick(0, 0, 1) for size in shard.shape]
+    return [s.pick(0, 1, 127, 128, 300), *torch.empty(whole, device="meta").stride()]
+
+
 def probe_key(s, params):
     return {
         "seed": s.random.randrange(-(2**63), 2**63),
         "draw": torch.tensor(s.random.getrandbits(32)),
         "sample": s.random.getrandbits(32),
         "streams": [s.random.getrandbits(32) for _ in params],
+        "places": s.pick([], [number for param in params for number in place_in_whole(s, param)]),
     }
 
 
@@ -209,9 +216,8 @@ def delta_forward(s):
     }
 
 
-def lbfgs_advance(s):
+def evaluated(s, batch):
     """A solver that has seen a few evaluations, and one more evaluation for it."""
-    batch = s.pick([], [], [], [s.pick(1, 3, 40)])
     params = s.tensors()
     if batch:
         params = [s.tensor([*batch, s.pick(1, 3, 8, 33, 130)], s.pick(*FLOATING))]
@@ -244,12 +250,31 @@ def lbfgs_advance(s):
     }
 
 
+def survey_of(args):
+    totals = torch.zeros(18 + 4 * (len(args["scales"]) + 1), dtype=torch.float64)
+    names = ("params", "grads", "vectors", "machine", "limits", "history")
+    return {name: args[name] for name in (*names, "line_search", "maximize")} | {"totals": totals}
+
+
+def lbfgs_survey(s):
+    return survey_of(evaluated(s, []))
+
+
+def lbfgs_advance(s):
+    batch = s.pick([], [], [], [s.pick(1, 3, 40)])
+    args = evaluated(s, batch) | {"totals": None}
+    if not batch and s.pick(False, False, True):
+        torch.ops.torch_optim_cuda.lbfgs_survey_(**(survey := survey_of(args)))
+        args["totals"] = survey["totals"]
+    return args
+
+
 def lbfgs_move(s):
     args = lbfgs_advance(s)
     return {name: args[name] for name in ("params", "vectors", "machine", "limits")}
 
 
-SOLVER = ("vectors", "machine", "limits", "history", "gram", "scales", "report", "loss_tensor")
+SOLVER = ("vectors", "machine", "limits", "history", "gram", "scales", "totals")
 FACTORS = ("output_grads", "inputs", "previous_output_grads", "previous_inputs")
 
 TABLE = {
@@ -269,7 +294,8 @@ TABLE = {
         factored_delta_rule, expect.factored_delta_rule, ("weight", "compensation", *FACTORS)
     ),
     "delta_forward": Row(delta_forward, expect.delta_forward, ("weight", "input", "bias")),
-    "lbfgs_advance_": Row(lbfgs_advance, None, SOLVER),
+    "lbfgs_advance_": Row(lbfgs_advance, None, (*SOLVER, "report", "loss_tensor")),
+    "lbfgs_survey_": Row(lbfgs_survey, None, SOLVER),
     "lbfgs_move_": Row(lbfgs_move, None, SOLVER),
     "find_overlap": Row(lambda s: {"params": s.tensors()}, expect.find_overlap),
     "capture_id": Row(lambda s: {"like": s.tensors()[0]}, expect.capture_id),

@@ -107,6 +107,9 @@ class Call:
         )
         try:
             result = self.op(**self.args)
+            if self.name == "sparse_adadelta_" and self.device == "cuda":  # It reports late.
+                torch.cuda.synchronize()
+                toc.functional.check_lookups(self.args["params"], self.args["indices"])
         except RuntimeError as error:
             if not re.search(allowed_refusal, str(error)):
                 raise
@@ -183,7 +186,7 @@ def test_arguments_that_share_memory(device, name, seed):
     if (
         "streams" in call.args
     ):  # A tensor that is listed twice is taken once, with its first stream.
-        call.args["streams"] = call.args["streams"][:1] * len(call.args["streams"])
+        call.args.update(streams=call.args["streams"][:1] * len(call.args["streams"]), places=[])
     for _ in range(20):
         (holder, key), (other_holder, other_key) = call.random.choices(slots, k=2)
         tensor, host = holder[key], other_holder[other_key]
@@ -202,7 +205,7 @@ def test_one_malformed_argument(device, name, seed):
     key = call.random.choice(list(call.args))
     kind = str(call.schema[key].type)
     call.args[key] = spoiled(call.random, call.args[key], kind)
-    call.has_reference &= "Tensor" in kind
+    call.has_reference &= "Tensor" in kind and (name, device) != ("check_lookups", "cuda")
     call.check("torch_optim_cuda|Expected Tensor but got None")
 
 

@@ -128,6 +128,41 @@ def test_interrupt_anywhere(kind, device, earlier):
             assert_same(job.weights(), course.points[1])
 
 
+def pressing_in_a_hook(times):
+    job = jobs.Adadelta("cpu")
+    for _ in range(times):
+        job.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    return job
+
+
+def test_second_interrupt_is_not_held_back():
+    job = pressing_in_a_hook(2)
+    before = job.weights()
+    with pytest.raises(KeyboardInterrupt):
+        job.step()
+    assert_same(job.weights(), before)
+
+
+def test_programs_own_handler_is_left_alone():
+    job, seen = pressing_in_a_hook(1), []
+    signal.signal(signal.SIGINT, own := lambda *_: seen.append(job.weights()))
+    before = job.weights()
+    job.step()
+    assert_same(seen, [before])
+    assert signal.getsignal(signal.SIGINT) is own
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_step_checks_all_groups_before_it_writes():
+    job = jobs.Adadelta("cpu")
+    job.step()
+    before = job.weights()
+    job.optimizer.param_groups[1]["rho"] = 2.0
+    with pytest.raises(Exception, match="rho must be"):
+        torch.compile(job.optimizer.step, backend="eager")()
+    assert_same(job.weights(), before)
+
+
 class FailingAllocation(TorchDispatchMode):
     """Counts the ops that return new memory, and lets one of them find none."""
 
@@ -189,7 +224,7 @@ def test_gpu_runs_out_of_memory(kind, earlier):
         else:
             break
         course.check(job)
-    assert failures or earlier
+    assert failures or earlier or kind is jobs.DeltaRule  # Its factors fit in what is cached.
 
 
 @pytest.mark.cuda

@@ -1,16 +1,21 @@
 """Side streams, threads, forked processes and long runs change no result and leak nothing."""
 
+import ctypes
 import gc
+import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import jobs
 import pytest
 import torch
+from arbitrary import Source
 from delta_harness import factors_at_any_size  # noqa: F401
 from harness import assert_same
 from jobs import every_job
+from op_table import TABLE
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -111,6 +116,7 @@ def test_forked_data_loader_whose_workers_optimize_too(device, two_threads):
         multiprocessing_context="fork",
         timeout=120,
     )
+    gc.collect()  # A child must not be the one to free an earlier test's CUDA objects.
     for _ in range(2):
         for solution in loader:
             assert_same(solution, expected)
@@ -155,3 +161,25 @@ def test_steps_leak_nothing(kind, device):
         gc.enable()
     assert after[0] - before[0] < steps / 2
     assert after[1] <= before[1]
+
+
+class HeapInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_ops_leak_no_native_memory(name):
+    if (heap_info := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        pytest.skip("needs glibc 2.33")
+    heap_info.restype, calls = HeapInfo, 500
+    op = getattr(torch.ops.torch_optim_cuda, name).default
+    args = TABLE[name].arguments(Source(Random(1), "tame", 8))
+
+    def bytes_in_use():
+        for _ in range(calls):
+            op(**args)
+        return heap_info().counts[7]
+
+    usage = [bytes_in_use() for _ in range(4)]
+    # The allocator's caches fill now and then, but a leak shows in every round.
+    assert min(after - before for before, after in itertools.pairwise(usage)) < 8 * calls

@@ -229,6 +229,7 @@ def test_hooks_run_in_torchs_order_and_may_keep_their_own_state(subject, device)
         problem.train(1)
         optimizer.load_state_dict(optimizer.state_dict())
         problem.train(1)
+        getattr(optimizer, "reset", lambda: None)()
         return seen, optimizer.state["note"], optimizer.state_dict()["state"]["note"]
 
     assert events(subject.ours) == events(subject.theirs)

@@ -134,11 +134,11 @@ void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const T
                     const Tensors& remainder_list, const Tensors& compensation_list,
                     const std::optional<Tensor>& layout, const Integers& rows, double lr_value,
                     const std::optional<Tensor>& lr_tensor, double momentum_value,
-                    const std::optional<Tensor>& momentum_tensor, const std::string& mirror_map,
+                    const std::optional<Tensor>& momentum_tensor, const Text& mirror_map,
                     std::optional<int64_t> simplex_dim, double weight_decay, double floor, double p,
                     double l1, bool maximize) {
   Call call("mirror_descent_", "params", param_list, Use::kWrite);
-  const MapInfo& info = find_map(call, mirror_map);
+  const MapInfo& info = find_map(call, mirror_map.value);
   const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
   const auto momentum = Override::non_negative(call, "momentum", momentum_value, momentum_tensor);
   require_fraction(call.name("momentum"), momentum.scalar<double>().value);

@@ -4,12 +4,18 @@
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <string>
 
 #include "ops/call.h"
 #include "ops/overlap.h"
 #include "rules/curvature.h"
 
 namespace toc {
+
+// A string argument. torch's conversion to std::string leaks a copy on every call.
+struct Text {
+  std::string value;
+};
 
 // The comparisons are written so that NaN fails them.
 inline void require_non_negative(const Name& name, double value) {
@@ -119,3 +125,17 @@ class Difference {
 };
 
 }  // namespace toc
+
+template <>
+struct torch::stable::detail::ToImpl<toc::Text> {
+  static toc::Text call(StableIValue value, uint64_t /*build_version*/, bool /*is_internal*/) {
+    auto* const handle = torch::stable::detail::to<StringHandle>(value);
+    size_t length = 0;
+    const char* data = nullptr;
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
+    toc::Text text{{data, length}};
+    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+    return text;
+  }
+};
