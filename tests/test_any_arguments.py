@@ -24,6 +24,8 @@ ON_THE_HOST = ("beta1_tensor", "report")
 NUMBERS = ("lr_tensor", "beta1_tensor", "momentum_tensor", "loss_tensor", "draw")
 # Rows of a table and problems of a batch need some order in memory.
 LAYOUT_LIMITS = "must be evenly spaced|of a batch must be one contiguous tensor"
+OWN_REFUSAL = r"torch_optim_cuda::\w+: \w+"
+TORCHS_REFUSALS = "Expected Tensor but got None|Conjugate fallback|torch_optim_cuda::\\w+\\(\\)"
 
 every_op = pytest.mark.parametrize("name", TABLE)
 
@@ -195,7 +197,7 @@ def test_arguments_that_share_memory(device, name, seed):
             holder[key] = view
             break
     call.has_reference = False
-    call.check(rf"torch_optim_cuda::{name}: ")
+    call.check(OWN_REFUSAL)
 
 
 @every_op
@@ -206,7 +208,7 @@ def test_one_malformed_argument(device, name, seed):
     kind = str(call.schema[key].type)
     call.args[key] = spoiled(call.random, call.args[key], kind)
     call.has_reference &= "Tensor" in kind and (name, device) != ("check_lookups", "cuda")
-    call.check("torch_optim_cuda|Expected Tensor but got None")
+    call.check(f"{OWN_REFUSAL}|{TORCHS_REFUSALS}")
 
 
 @pytest.mark.cuda

@@ -149,17 +149,20 @@ def test_steps_leak_nothing(kind, device):
     job, steps = kind(device), 40
 
     def usage():
+        objects = len(gc.get_objects())
         for _ in range(steps):
             job.x = job.random(*job.x.shape)
             job.step()
-        return len(gc.get_objects()), torch.cuda.memory_allocated() if device == "cuda" else 0
+        return len(
+            gc.get_objects()
+        ) - objects, torch.cuda.memory_allocated() if device == "cuda" else 0
 
     gc.disable()
     try:
         before, after = usage(), usage()
     finally:
         gc.enable()
-    assert after[0] - before[0] < steps / 2
+    assert after[0] < steps / 2
     assert after[1] <= before[1]
 
 
