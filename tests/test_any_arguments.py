@@ -220,3 +220,11 @@ def test_learning_rate_inside_a_parameter_is_refused_on_the_gpu():
         toc.functional.delta_rule(*state, lr=param[2, 0])
     toc.functional.delta_rule(*state, lr=param[2, 1])
     assert param.tolist() == [[-1, 1]] * 4
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["output_grads", "inputs"])
+def test_weight_as_its_own_factor_is_refused(device, which):
+    weight, *factors = (torch.ones(2, 2, device=device) for _ in range(5))
+    factors[which] = weight
+    with pytest.raises(RuntimeError, match="weight and a factor overlap"):
+        toc.functional.factored_delta_rule(weight, *factors, torch.zeros((), device=device))

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/options.h"
+#include "ops/overlap.h"
 #include "ops/state.h"
 
 namespace toc {
@@ -109,6 +110,10 @@ void factored_delta_rule(const Tensors& weights, const Tensor& output_grad_tenso
       call.array("output_grads", output_grad_tensor, dtype, {kAny, call.outputs()}, Use::kRead);
   const int64_t rows = output_grads.sizes[0];
   const View inputs = call.array("inputs", input_tensor, dtype, {rows, call.inputs()}, Use::kRead);
+  // The search for overlap lets a gradient be its parameter, but a factor is read many times.
+  if (overlap(output_grads, call.weight()) || overlap(inputs, call.weight())) {
+    call.name("weight").fail("and a factor overlap in memory: clone the factor");
+  }
   const View previous_output_grads =
       call.array("previous_output_grads", previous_output_grad_tensor, dtype,
                  {kAny, call.outputs()}, Use::kWrite);
