@@ -126,8 +126,8 @@ def adahessian(a):
             **{name: getattr(a, name) for name in ("max_update", "bias_correction", "maximize")},
         )
         optimizer.state[param] = {
-            "step": a.steps[index],
-            "hessian_step": a.hessian_steps[index],
+            "step": a.steps[index].view(()),
+            "hessian_step": a.hessian_steps[index].view(()),
             "exp_avg": a.exp_avgs[index],
             "exp_hessian_diag_sq": a.exp_hessian_diag_sqs[index],
         }

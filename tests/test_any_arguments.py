@@ -25,7 +25,7 @@ NUMBERS = ("lr_tensor", "beta1_tensor", "momentum_tensor", "loss_tensor", "draw"
 # Rows of a table and problems of a batch need some order in memory.
 LAYOUT_LIMITS = "must be evenly spaced|of a batch must be one contiguous tensor"
 OWN_REFUSAL = r"torch_optim_cuda::\w+: \w+"
-TORCHS_REFUSALS = "Expected Tensor but got None|Conjugate fallback|torch_optim_cuda::\\w+\\(\\)"
+TORCHS_REFUSALS = "Expected Tensor but got None|materialize all the conjugate input"
 
 every_op = pytest.mark.parametrize("name", TABLE)
 
