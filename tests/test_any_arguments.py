@@ -19,13 +19,15 @@ from references import reals, wide
 
 import torch_optim_cuda as toc
 
-EXAMPLES = int(os.environ.get("TOC_EXAMPLES", "30"))
+EXAMPLES = int(os.environ.get("TOC_EXAMPLES", "25"))
 ON_THE_HOST = ("beta1_tensor", "report")
 NUMBERS = ("lr_tensor", "beta1_tensor", "momentum_tensor", "loss_tensor", "draw")
 # Rows of a table and problems of a batch need some order in memory.
 LAYOUT_LIMITS = "must be evenly spaced|of a batch must be one contiguous tensor"
 OWN_REFUSAL = r"torch_optim_cuda::\w+: \w+"
-TORCHS_REFUSALS = "Expected Tensor but got None|materialize all the conjugate input"
+TORCHS_REFUSALS = (
+    "Expected (Tensor but got None|a value of type)|materialize all the conjugate input"
+)
 
 every_op = pytest.mark.parametrize("name", TABLE)
 

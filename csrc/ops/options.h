@@ -43,7 +43,7 @@ class Override {
   static Override non_negative(const Call& call, const char* argument, double value,
                                const std::optional<Tensor>& tensor) {
     const Override result(call, call.name(argument), value, tensor);
-    if (result.is_on_device()) require_outside_params(call, call.name(argument), *tensor);
+    if (tensor && result.is_on_device()) require_outside_params(call, call.name(argument), *tensor);
     require_non_negative(call.name(argument), result.value_);
     return result;
   }
