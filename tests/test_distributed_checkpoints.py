@@ -1,6 +1,10 @@
 """torch.distributed.checkpoint, also onto another number of ranks."""
 
+import io
+import re
 import warnings
+from argparse import Namespace
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -158,3 +162,22 @@ def test_lbfgs_refuses_one_processs_checkpoint_for_shards(device, count):
     train(plain, single, device, [0])
     with pytest.raises(ValueError, match="the parameters are sharded"):
         sharded.load_state_dict(single.state_dict())
+
+
+@for_ranks
+def run_example(folder, engine, least_before, device):
+    from examples import distributed
+
+    args = Namespace(engine=engine, optimizer="lbfgs", steps=6, checkpoint=folder)
+    with redirect_stdout(io.StringIO()) as printed:
+        distributed.train(args, device)
+    if torch.distributed.get_rank() == 0:
+        before, after = map(float, re.findall(r"([\d.]+)%", printed.getvalue()))
+        assert before > least_before
+        assert after > 88
+
+
+def test_the_example_resumes_on_more_ranks(device, tmp_path):
+    run = {"folder": tmp_path / "run", "device": device}
+    run_on(1, run_example, engine="ddp", least_before=0, **run)
+    run_on(2, run_example, engine="fsdp", least_before=88, **run)

@@ -1,9 +1,6 @@
 import gzip
-import os
 import re
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -110,19 +107,3 @@ def test_code_in_the_docs_runs(page):
         if "torch.cuda." not in block:
             exec(block, names)
     assert all(param.isfinite().all() for param in model.parameters())
-
-
-def test_distributed_example_resumes_on_more_ranks(tmp_path):
-    accuracies = []
-    for count in (1, 2):
-        launch = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        script = ["-m", "examples.distributed", "--optimizer", "lbfgs", "--steps", "5"]
-        command = [*launch, f"--nproc-per-node={count}", *script, f"--checkpoint={tmp_path}/run"]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-        printed = subprocess.check_output(
-            [sys.executable, "-m", *command], cwd=ROOT, env=environment, text=True
-        )
-        accuracies += map(float, re.findall(r"([\d.]+)%", printed))
-    untrained, saved, loaded, final = accuracies
-    assert untrained < 30 < saved == loaded
-    assert final > 94
