@@ -221,3 +221,16 @@ def test_a_large_delta_layer(engine, device, count):
         optimizer = optimizer_for(trained, "delta", lr=1e-3)
         train(trained, optimizer, device, range(3), torch.float32)
     assert_same_weights(model, reference, 1e-5)
+
+
+@on_ranks(2)
+def test_sparse_embeddings_under_ddp(device, count):
+    reference = nn.Embedding(30, 4, sparse=True).to(device, torch.float64)
+    model = parallel(reference, "ddp", device)
+    lookups = torch.randint(30, (3, 8)).to(device)
+    for trained in (reference, model):
+        optimizer = toc.Adadelta(trained.parameters())
+        for rows in lookups:
+            own = rows if trained is reference else own_rows([rows])[0]
+            optimizer.step(closure_for(optimizer, lambda m=trained, i=own: m(i).square().mean()))
+    assert_same_weights(model, reference)

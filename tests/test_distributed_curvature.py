@@ -237,3 +237,14 @@ def test_exact_curvature_serves_ranks_that_work_alone(device, count):
     optimizer.step()
     assert_ranks_agree(param.tolist())
     assert param.tolist() == pytest.approx([0.5] * 3)
+
+
+@on_ranks(2)
+def test_ranks_that_are_seeded_apart_still_need_one_probe(device, count):
+    model = parallel(nn.Linear(1, 40, bias=False).to(device, torch.float64), "ddp", device)
+    torch.manual_seed(dist.get_rank())
+    closure = closure_for(model, lambda: model(model.module.weight.new_ones(1)).square().sum())
+    (found,) = toc.hessian_diagonal(closure, model.parameters())
+    torch.testing.assert_close(found, torch.full_like(found, 2))
+    with pytest.raises(RuntimeError, match="different probes"):
+        toc.AdaHessian(model.parameters(), seed=dist.get_rank()).step(closure)

@@ -28,3 +28,16 @@ def test_stored_checkpoint_resumes(device, name):
     optimizer.load_state_dict(stored["state_dict"])
     step(optimizer, x)
     torch.testing.assert_close(x.detach().cpu(), stored["next_x"])
+
+
+@pytest.mark.parametrize(
+    "kind", [toc.Adadelta, toc.AdaHessian, toc.LBFGS, toc.MirrorDescent, toc.DeltaRule]
+)
+def test_a_later_format_is_refused(kind):
+    optimizer = kind([torch.nn.Parameter(torch.ones(2))], lr=0.1)
+    saved = optimizer.state_dict()
+    assert saved["format_version"] == 1
+    saved["param_groups"][0]["lr"] = 0.2
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        optimizer.load_state_dict(saved | {"format_version": 2})
+    assert optimizer.param_groups[0]["lr"] == 0.1

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._distributed.shards import grads_of
+from ._distributed.shards import grads_of, to_write
 from ._optimizer import Group
 from ._pack import Sharded
 from ._store import Placed
@@ -25,13 +25,13 @@ class Batch(NamedTuple):
     crosses_shards: bool = False
 
     def select(self, chosen: list[int]) -> "Batch":
-        rows = self.packed.rows
+        rows, sharded = self.packed.rows, self.sharded and [self.sharded[i] for i in chosen]
         return self._replace(
             positions=[self.positions[i] for i in chosen],
-            params=[self.params[i] for i in chosen],
+            params=to_write(sharded) if sharded else [self.params[i] for i in chosen],
             grads=[self.grads[i] for i in chosen],
             packed=Packed(self.packed.layout, [rows[i] for i in chosen] if rows else chosen),
-            sharded=self.sharded and [self.sharded[i] for i in chosen],
+            sharded=sharded,
         )
 
 
@@ -41,7 +41,7 @@ def batch_of(placed: Placed, groups: list[Group]) -> Batch:
     batch = Batch(
         groups[group],
         positions,
-        pack.shards,
+        to_write(pack.params) if pack.sharded else pack.params,
         grads,
         pack.buffers,
         Packed(pack.layout),

@@ -77,8 +77,6 @@ class ElementwiseOptimizer(FusedOptimizer):
             except RuntimeError:
                 self._check_batch(batch, hessians)  # Names the cause in the user's terms.
                 raise
-            if batch.sharded and not torch.compiler.is_compiling():
-                torch.autograd.graph.increment_version(batch.sharded)  # The op saw only shards.
 
     def _init_group(self, views: list[Tensor]) -> None:
         """Dynamo runs a method of this name eagerly, and takes over the tensors that it lists."""
@@ -100,7 +98,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _batches(self) -> list[Batch]:
         batches = [batch_of(placed, self.param_groups) for placed in self._store.placed]
-        if self._store.sharded and (option := self._coupling_option):
+        if self._store.has_shards and (option := self._coupling_option):
             batches = [
                 piece
                 for batch in batches

@@ -11,7 +11,10 @@ _CPU_LIBRARY = Path(__file__).with_name("_ops_cpu.abi3.so")
 _CUDA_LIBRARY = Path(__file__).with_name("_ops_cuda.abi3.so")
 
 if not _CPU_LIBRARY.exists():
-    raise ImportError("torch_optim_cuda is not built: run `make build` or `pip install .`")
+    raise ImportError(
+        f"torch_optim_cuda is not built in {_CPU_LIBRARY.parent}. Run `make build`, or install it "
+        "with `pip install .` and start Python outside the clone"
+    )
 torch.ops.load_library(_CPU_LIBRARY)
 # A CPU-only torch lacks symbols that the CUDA library needs.
 if torch.version.cuda is not None and _CUDA_LIBRARY.exists():
@@ -51,7 +54,7 @@ def in_place(name: str) -> Callable[..., None]:
         else:
             op(written, *args)
             # Otherwise a backward pass through the old values would run, and be silently wrong.
-            torch.autograd.graph.increment_version(written)
+            torch.autograd.graph.increment_version(getattr(written, "owners", written))
 
     return call
 

@@ -36,7 +36,7 @@ class Sharded(NamedTuple):
 
 def _signature(param: Tensor) -> tuple[Any, ...]:
     shard = local(param)
-    return id(param), id(shard), shard.shape, shard.stride(), shard.dtype, shard.device
+    return id(param), shard.shape, shard.stride(), shard.dtype, shard.device
 
 
 class Pack:
@@ -51,14 +51,13 @@ class Pack:
     ) -> None:
         self.names = names
         self.params = params
-        self.shards = list(map(local, params))
         self.sharded = Sharded(Parts(), Parts(), {}) if is_sharded(params[0]) else None
         self._signatures = [_signature(param) for param in params]
         dtype, device = STATE_DTYPE[params[0].dtype], params[0].device
         moments = names.moments + ((COMPENSATION,) if dtype != params[0].dtype else ())
 
         slots, size = [], 0
-        for param in self.shards:
+        for param in map(local, params):
             # State follows its parameter's order in memory, without any gaps that it has.
             slots.append((param.shape, torch.empty_like(param, device="meta").stride(), size))
             size += -(-param.numel() // _ALIGNMENT) * _ALIGNMENT

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._distributed.shards import sharding_of, shards_of
+from ._distributed.shards import sharding_of
 from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames
 from ._tensors import first_positions, require_state_can_start
@@ -57,9 +57,8 @@ class Store:
         self.owner = owner
         self.names = names
         self.placed: list[Placed] = []
-        self._packed: list[Tensor] = []
-        self.sharded: list[Tensor] = []
-        """The packed parameters that are DTensors. `_packed` has the others."""
+        self._packed: list[Tensor] = []  # Without DTensors, whose shards each step reads anew.
+        self.has_shards = False
         self._stateless: list[Tensor] = []
         self._storages: list[int] = []
         self._objects: list[object] = []
@@ -79,8 +78,7 @@ class Store:
         numbers = [len(group["params"]) for group in groups]
         numbers += map(torch._C._storage_Use_Count, self._storages)
         numbers += map(Tensor.data_ptr, self._packed)
-        shards = shards_of(self.sharded) if self.sharded else ()
-        return [*params, *state, *gc.get_referents(*state.values()), *shards], numbers
+        return [*params, *state, *gc.get_referents(*state.values())], numbers
 
     def is_current(self, state: State, groups: list[Group]) -> bool:
         objects, numbers = self._observe(state, groups)
@@ -145,7 +143,7 @@ class Store:
         self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
         packs = [pack for pack, _, _ in self.placed]
         self._packed = [param for pack in packs if not pack.sharded for param in pack.params]
-        self.sharded = [param for pack in packs if pack.sharded for param in pack.params]
+        self.has_shards = any(pack.sharded for pack in packs)
         self._stateless = stateless
         self._storages = [s._cdata for pack in packs for s in pack.storages]
         self._objects, self._numbers = self._observe(state, groups)

@@ -22,6 +22,20 @@ def shards_of(dtensors: Sequence[Any]) -> list[Tensor]:
     return [dtensor._local_tensor for dtensor in dtensors]
 
 
+class Written(list[Tensor]):
+    """Shards for an op to write. Autograd must hear of that through their DTensors."""
+
+    owners: Sequence[Tensor]
+
+
+def to_write(dtensors: Sequence[Tensor]) -> list[Tensor]:
+    if torch.compiler.is_compiling():
+        return shards_of(dtensors)
+    shards = Written(shards_of(dtensors))
+    shards.owners = dtensors
+    return shards
+
+
 def grads_of(dtensors: Sequence[Tensor]) -> list[Tensor | None]:
     with torch._C.DisableTorchFunctionSubclass():  # The search for an override doubles the time.
         return [dtensor.grad for dtensor in dtensors]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from .._distributed.ranks import world_size
 from .._distributed.shards import wrapped
 from .._optimizer import Closure
 from .._options import POSITIVE, SEED, check_options, either, integer
@@ -35,8 +36,8 @@ def hessian_diagonal(
     the parameters are as they were, and `.grad` is the gradient there. The result has one signed
     tensor for each parameter: float32 for a 16-bit one, and zero for one that is unused or frozen.
 
-    Without `seed` each call takes new probes. They follow `torch.initial_seed()`, and leave
-    torch's random stream alone. `buffers` is as for `AdaHessian`.
+    Without `seed` each call takes new probes. In a single process they follow
+    `torch.initial_seed()`. They leave torch's random stream alone. `buffers` is as for `AdaHessian`.
 
     >>> weight = torch.nn.Parameter(torch.ones(2, dtype=torch.float64))
     >>> hessian_diagonal(lambda: (1.5 * weight.square()).sum().backward(), [weight])
@@ -48,10 +49,12 @@ def hessian_diagonal(
         raise ValueError(f"{_NAME}: params is empty")
     check_parameters(_NAME, tensors)
     draw = next(_unseeded_draws) if seed is None else 0
+    if seed is None:  # Ranks are often seeded apart, but must draw one probe.
+        seed = torch.initial_seed() if world_size() < 2 else 0
     probe = Probe(
         tensors,
         [delta] * len(tensors),
-        torch.initial_seed() if seed is None else seed,
+        seed,
         torch.tensor(draw, device="cpu"),
         n_samples,
     )

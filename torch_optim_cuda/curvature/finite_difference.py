@@ -186,6 +186,11 @@ class FiniteDifference:
         measurement = Measurement(probe, loss, grads, perturbed, earlier, wrappers)
         if not audited:
             return measurement
+        if not probe.is_shared_by(wrappers.ranks):
+            raise RuntimeError(
+                f"{self._owner}: the ranks have drawn different probes, so their gradients cannot "
+                "be averaged. Give all the same seed, and the same checkpoint."
+            )
         nan_there, nan_here = wrappers.ranks.totals([*map(audit.is_nan, (perturbed_loss, loss))])
         if nan_there and not nan_here:
             raise RuntimeError(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _ops
-from .._distributed.ranks import world_size
+from .._distributed.ranks import Ranks, world_size
 from .._distributed.shards import is_sharded, local, part, place
 from .._optimizer import PerParam
 from .._tensors import STATE_DTYPE, first_positions
@@ -54,6 +54,7 @@ class Probe:
         self.n_samples = n_samples
         self.positions = [i for i in first_positions(params) if params[i].requires_grad]
         self.precisions = [FULL_PRECISION] * len(params)
+        self._draw = draw
         self._seed = seed - 2**64 if seed >= 2**63 else seed  # An op's integers are signed.
         sites = defaultdict(list)
         for position in self.positions:
@@ -61,6 +62,12 @@ class Probe:
         self._sites = [
             _Site(positions, delta, draw.to(device)) for (device, delta), positions in sites.items()
         ]
+
+    def is_shared_by(self, ranks: Ranks) -> bool:
+        if not ranks.groups:
+            return True
+        own = [*divmod(self._seed, 2**32), int(self._draw)]
+        return not ranks.any(ranks.least(own) != own)
 
     def _key(self, site: _Site, sample: int, positions: list[int]) -> tuple[Any, ...]:
         return self._seed, site.draw, sample, positions
