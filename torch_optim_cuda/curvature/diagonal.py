@@ -37,7 +37,8 @@ def hessian_diagonal(
     tensor for each parameter: float32 for a 16-bit one, and zero for one that is unused or frozen.
 
     Without `seed` each call takes new probes. In a single process they follow
-    `torch.initial_seed()`. They leave torch's random stream alone. `buffers` is as for `AdaHessian`.
+    `torch.initial_seed()`. They leave torch's random stream alone.
+    `buffers` is as for `AdaHessian`.
 
     >>> weight = torch.nn.Parameter(torch.ones(2, dtype=torch.float64))
     >>> hessian_diagonal(lambda: (1.5 * weight.square()).sum().backward(), [weight])

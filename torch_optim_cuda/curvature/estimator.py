@@ -61,10 +61,11 @@ def _completed(values: Grads, params: list[Tensor]) -> Grads:
 
 
 class Estimator:
+    _may_be_exact = False
+
     def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
         self._owner = owner
         self._finite_difference = FiniteDifference(owner, buffers)
-        self._may_be_exact = False
         self.resume(0, 0)
 
     def resume(self, probes_drawn: int, steps_in_cycle: int) -> None:
