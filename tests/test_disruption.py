@@ -123,32 +123,41 @@ def test_interrupt_anywhere(kind, device, earlier):
         try:
             interrupt_at(place, job.step)
         except KeyboardInterrupt:
-            course.check(job)  # While the traceback is alive, as in a notebook.
+            if kind in (jobs.AdaHessian, jobs.LBFGS):
+                course.check(job)  # While the traceback is alive, as in a notebook.
+            else:  # Each parameter has taken the step whole or not at all.
+                left, (before, after, *_) = job.weights(), course.points
+                assert ((left == before) | (left == after)).all()
+                assert torch.is_grad_enabled()
+                assert not torch.equal(job.train(1), left)
         else:  # Python drops an interrupt that arrives in a finaliser.
             assert_same(job.weights(), course.points[1])
 
 
-def pressing_in_a_hook(times):
-    job = jobs.Adadelta("cpu")
-    for _ in range(times):
-        job.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+def pressing_after_the_update(times, monkeypatch):
+    job, update = jobs.AdaHessian("cpu"), toc.functional.adahessian
+
+    def pressing(*args, **kwargs):
+        update(*args, **kwargs)
+        for _ in range(times):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(toc.functional, "adahessian", pressing)
     return job
 
 
-def test_second_interrupt_is_not_held_back():
-    job = pressing_in_a_hook(2)
-    before = job.weights()
+def test_second_interrupt_is_not_held_back(monkeypatch):
+    job = pressing_after_the_update(2, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         job.step()
-    assert_same(job.weights(), before)
+    assert {float(entry["step"]) for entry in job.optimizer.state.values()} == {0, 1}
 
 
-def test_programs_own_handler_is_left_alone():
-    job, seen = pressing_in_a_hook(1), []
-    signal.signal(signal.SIGINT, own := lambda *_: seen.append(job.weights()))
-    before = job.weights()
+def test_programs_own_handler_is_left_alone(monkeypatch):
+    job, seen = pressing_after_the_update(1, monkeypatch), []
+    signal.signal(signal.SIGINT, own := lambda *_: seen.append(None))
     job.step()
-    assert_same(seen, [before])
+    assert len(seen) == len(job.optimizer.param_groups)
     assert signal.getsignal(signal.SIGINT) is own
 
 

@@ -44,7 +44,8 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _only_creates_state(self) -> bool:
         """Serves distributed checkpoint's first step, which must leave no other trace."""
-        if self.state or torch.compiler.is_compiling() or is_capturing():
+        # In this order: a look at `state` before `_init_group` spoils Dynamo's guards.
+        if torch.compiler.is_compiling() or self.state or is_capturing():
             return False
         if asked := checkpoint.asks_for_state(self.param_groups, all_params(self.param_groups)):
             self._store.refresh(self.state, self.param_groups)
@@ -80,6 +81,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _init_group(self, views: list[Tensor]) -> None:
         """Dynamo runs a method of this name eagerly, and takes over the tensors that it lists."""
+        self._check_groups(self.param_groups, wait=False)  # The graph checks one call at a time.
         self._refresh(None)
         for pack, _, _ in self._store.placed:
             views += [view for entry in pack.entries for view in entry.values()]

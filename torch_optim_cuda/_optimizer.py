@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ._distributed import checkpoint
+from ._interrupts import interruptible
 from ._options import Option, check_options
 from ._tensors import check_parameters
 
@@ -40,7 +41,7 @@ def evaluate(closure: Closure | None) -> Any:
     if closure is None:
         return None
     with torch.enable_grad():
-        return closure()
+        return interruptible(closure)
 
 
 class FusedOptimizer(torch.optim.Optimizer):

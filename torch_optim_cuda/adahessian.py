@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler
@@ -11,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from . import _loss_scale, functional
 from ._batch import Batch
 from ._elementwise import ElementwiseOptimizer
+from ._interrupts import uninterrupted
 from ._optimizer import Closure, Group, PerParam, State, all_params, evaluate
 from ._options import (
     DECAY,
@@ -51,7 +53,6 @@ class AdaHessian(ElementwiseOptimizer):
             function or outside any module. They then advance once for each step.
         grad_scaler: The GradScaler that scales the loss. `step(closure)` needs it.
 
-    >>> import torch
     >>> weight = torch.nn.Parameter(torch.ones(3))
     >>> optimizer = AdaHessian([weight], lr=0.5)
     >>> def closure():
@@ -155,7 +156,7 @@ class AdaHessian(ElementwiseOptimizer):
         Clip or unscale the gradients afterwards, then call `step()`.
         """
         self._check_groups(self.param_groups, wait=False)
-        return self._estimator.accumulate(closure, self.param_groups)
+        return uninterrupted(self._estimator.accumulate, closure, self.param_groups)
 
     def step(self, closure: Closure | None = None, *, hessian: PerParam | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns the closure's loss.
@@ -166,6 +167,11 @@ class AdaHessian(ElementwiseOptimizer):
         """
         if closure is None and hessian is None and self._only_creates_state():
             return None
+        if closure is not None and not torch.compiler.is_compiling():
+            return uninterrupted(self._step, closure, hessian)
+        return self._step(closure, hessian)
+
+    def _step(self, closure: Closure | None, hessian: PerParam | None) -> Any:
         scaler = self._active_scaler()
         scaled = scaler is not None
         if hessian is not None:

@@ -89,11 +89,8 @@ class Team {
   using Totals = Solver::Totals;
 
   // A block can be one round ahead of another, so each team alternates between two boards.
-  static uint64_t* blank_boards(dim3 grid, const Allocate& allocate, cudaStream_t stream) {
-    const size_t bytes = sizeof(uint64_t) * 2 * grid.x * grid.y * kMostColumns * kWords;
-    void* boards = allocate(bytes);
-    check(cudaMemsetAsync(boards, 0, bytes, stream));
-    return static_cast<uint64_t*>(boards);
+  static int64_t board_bytes(int blocks) {
+    return int64_t{sizeof(uint64_t)} * 2 * blocks * kMostColumns * kWords;
   }
 
   __device__ explicit Team(uint64_t* boards) : boards_(boards) {}

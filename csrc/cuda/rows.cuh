@@ -1,6 +1,7 @@
 // The row kernel and its launcher. row_plan.cuh says how the work is shared.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "cuda/row_items.cuh"
@@ -92,7 +93,14 @@ void for_each_row(const Context& context, const typename Rule::Options& options,
   const auto stream = static_cast<cudaStream_t>(context.stream);
   std::optional<cuda::RowCapacity> known;
   const auto capacity = [&] { return known ? *known : known.emplace(cuda::row_capacity<Rule>()); };
-  for (const auto& entry : cuda::plan_launches<typename Rule::Storage::Stored>(batch, capacity)) {
+  const auto launches = cuda::plan_launches<typename Rule::Storage::Stored>(batch, capacity);
+  // All launches share the boards, so that a lack of memory shows before anything is written.
+  using Team = cuda::Team<typename Rule::Solver>;
+  uint64_t* boards = nullptr;
+  if (std::ranges::any_of(launches, [](const auto& entry) { return entry.first.team > 1; })) {
+    boards = static_cast<uint64_t*>(allocate(Team::board_bytes(capacity().resident_blocks)));
+  }
+  for (const auto& entry : launches) {
     const cuda::RowLaunch& shape = entry.first;
     cuda::for_each_table<cuda::PlannedRows>(entry.second, [&](const auto& table) {
       if (shape.item_bytes == 0) {
@@ -108,11 +116,10 @@ void for_each_row(const Context& context, const typename Rule::Options& options,
                                 .stream = stream,
                                 .attrs = &cooperative,
                                 .numAttrs = shape.team > 1 ? 1U : 0U};
-      uint64_t* boards = nullptr;
       if (shape.team > 1) {
         const int teams = std::min<int>(capacity().resident_blocks / shape.team, table.tile_count);
         config.gridDim = dim3(teams, shape.team);
-        boards = cuda::Team<typename Rule::Solver>::blank_boards(config.gridDim, allocate, stream);
+        cuda::check(cudaMemsetAsync(boards, 0, Team::board_bytes(teams * shape.team), stream));
       }
       cuda::check(cudaLaunchKernelEx(&config, cuda::solve_rows<Rule, sizeof(table.bytes)>, options,
                                      table, boards));

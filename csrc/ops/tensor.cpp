@@ -68,6 +68,14 @@ View view_of(TensorRef tensor, const Name& name, DType dtype, bool complex) {
   return view;
 }
 
+// The stable ABI cannot raise OutOfMemoryError. Searches for a batch size look for these words.
+[[noreturn]] void fail_for_memory(Device device, const std::string& wanted) {
+  const bool cuda = device.type == aoti_torch_device_type_cuda();
+  throw std::runtime_error(std::string("torch_optim_cuda: ") + (cuda ? "CUDA" : "CPU") +
+                           " out of memory. There is no room on " + describe(device) + " for " +
+                           wanted);
+}
+
 }  // namespace
 
 Tensors::Tensors(StableListHandle list) {
@@ -128,8 +136,7 @@ Tensor allocate_bytes(int64_t count, Device device) {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(1, &count, &stride, aoti_torch_dtype_uint8(), device.type,
                                device.index, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("torch_optim_cuda: out of memory on " + describe(device) + " for " +
-                             std::to_string(count) + " bytes of scratch");
+    fail_for_memory(device, std::to_string(count) + " bytes of scratch");
   }
   return Tensor(handle);
 }
@@ -141,8 +148,7 @@ Tensor allocate_matrix(int64_t rows, int64_t columns, const Tensor& like) {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(2, sizes, strides, dtype_code(like, {}), device.type, device.index,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("torch_optim_cuda: out of memory on " + describe(device) +
-                             " for a result of shape " + describe(sizes, 2));
+    fail_for_memory(device, "a result of shape " + describe(sizes, 2));
   }
   return Tensor(handle);
 }

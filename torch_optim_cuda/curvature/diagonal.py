@@ -9,6 +9,7 @@ from torch._compile import _disable_dynamo
 
 from .._distributed.ranks import world_size
 from .._distributed.shards import wrapped
+from .._interrupts import uninterrupted
 from .._optimizer import Closure
 from .._options import POSITIVE, SEED, check_options, either, integer
 from .._tensors import STATE_DTYPE, check_parameters
@@ -59,7 +60,7 @@ def hessian_diagonal(
         torch.tensor(draw, device="cpu"),
         n_samples,
     )
-    measurement = FiniteDifference(_NAME, buffers).measure(closure, probe)
+    measurement = uninterrupted(FiniteDifference(_NAME, buffers).measure, closure, probe)
     sums = measurement.add_to([None] * len(tensors))
     found = {
         id(param): wrapped(value, param)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import threading
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from .._lbfgs_solver import Report, Settings, Solver
 # Replays between two looks at the machine. Two such runs are in flight, so the GPU never waits.
 _REPLAYS_PER_LOOK, _REPLAYS_PER_LOOK_AT_BATCH = 8, 4
 _IDLE_POOL_BYTES = 2**28
+# torch's generator, and the switches that a capture sets, belong to the whole process.
+_capturing = threading.RLock()
 
 
 class Recorder:
@@ -41,7 +44,8 @@ class Recorder:
     def capture(self, owner: str, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """The last graph must not be replayed again: its memory serves this one."""
         before = self._reserved()
-        self._last = _capture(owner, work, self._last and self._last.pool())
+        with _capturing:
+            self._last = _capture(owner, work, self._last and self._last.pool())
         self.pool_bytes += self._reserved() - before
         return self._last
 
@@ -92,6 +96,10 @@ def renew_accumulators(loss: object) -> None:
 @contextmanager
 def _refusing_to_synchronise() -> Iterator[None]:
     """Raises before `.item()` reaches CUDA, where it would spoil the capture for good."""
+    own = threading.current_thread()
+    if any(thread is not own and not thread.daemon for thread in threading.enumerate()):
+        yield  # The mode would raise in the program's other threads too.
+        return
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

@@ -140,7 +140,7 @@ class LBFGS(FusedOptimizer):
 
     def reset(self) -> None:
         """Drops the history and frees its memory, as after a change of the problem."""
-        for entry in self.state.values():
+        for entry in filter(None, map(self.state.get, self._params())):
             for name in entry.keys() - state.COUNTS:
                 del entry[name]
         self._captured = self._recorder = None
@@ -250,7 +250,8 @@ class LBFGS(FusedOptimizer):
             )
         elif entry:
             entry = state.loaded(entry, params, groups[0])
-        saved.clear()
+        for param in params:  # Other keys are the user's.
+            saved.pop(param, None)
         if entry:
             saved[params[0]] = entry
         return lambda: None

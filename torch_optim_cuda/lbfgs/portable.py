@@ -29,7 +29,8 @@ def announce(state: State, params: Sequence[Tensor]) -> None:
 
 
 def is_portable(state: State) -> bool:
-    return any(entry.get(_OWN[0]) is not None for entry in state.values())
+    entries = (entry for entry in state.values() if isinstance(entry, dict))  # Hooks add others.
+    return any(entry.get(_OWN[0]) is not None for entry in entries)
 
 
 def _trained(params: Sequence[Tensor]) -> Iterator[tuple[Tensor, slice]]:
