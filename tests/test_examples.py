@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from stack_harness import ONE_WORKER
 
 from examples import burgers, data, lifetimes, online, train
 
@@ -93,11 +94,16 @@ def test_damaged_image_file_is_named(image_folder, name, spoil, message):
         data.fashion_mnist(image_folder, "cpu")
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
-def test_code_in_the_docs_runs(page):
+PAGES = [
+    pytest.param(page, id=page.name, marks=[ONE_WORKER] if page.stem == "integrations" else [])
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     """Each page's blocks run in order, with a model and a batch at hand."""
+    monkeypatch.chdir(tmp_path)  # The trainers write logs and checkpoints.
     model = torch.nn.Linear(4, 3)
     x, y = torch.randn(8, 4), torch.randint(3, (8,))
     names = {"model": model, "x": x, "y": y, "loader": [(x, y)] * 2, "micro_batches": [(x, y)] * 2}

@@ -9,18 +9,13 @@ from torch.optim import Optimizer
 
 from ._distributed.ranks import Ranks
 from ._distributed.shards import local
-from ._frames import frames
+from ._frames import stepping
 from ._optimizer import all_params
 
 
 def calling_scaler() -> GradScaler | None:
     """The scaler whose method is running. It has no public way to tell an optimizer of itself."""
-    for frame in frames():
-        if frame.f_code.co_name == "step" and isinstance(
-            found := frame.f_locals.get("self"), GradScaler
-        ):
-            return found
-    return None
+    return stepping(GradScaler)
 
 
 def _record(scaler: GradScaler, optimizer: Optimizer) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import ParamsT
 
-from . import _loss_scale, functional
+from . import _loss_scale, _trainers, functional
 from ._batch import Batch
 from ._elementwise import ElementwiseOptimizer
 from ._interrupts import uninterrupted
@@ -203,6 +203,9 @@ class AdaHessian(ElementwiseOptimizer):
     @_disable_dynamo
     def _measure(self, closure: Closure, scaled: bool) -> tuple[Any, Curvature]:
         self._check_groups(self.param_groups, wait=False)
+        if _trainers.only_runs_hooks(closure):
+            return evaluate(closure), self._estimator.collect(self.param_groups, scaled)
+        _trainers.check_for_curvature(self._name, closure)
         return self._estimator.measure(closure, self.param_groups, scaled)
 
     @_disable_dynamo

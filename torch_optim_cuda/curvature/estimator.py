@@ -13,6 +13,7 @@ from .._distributed.shards import is_sharded, local
 from .._distributed.wrappers import Wrappers, is_under_ddp
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
+from .._trainers import CURVATURE_HINT
 from .exact import exact_curvature
 from .finite_difference import FiniteDifference, Grads, automatic_delta
 from .probe import Probe
@@ -165,7 +166,7 @@ class Estimator:
             raise RuntimeError(
                 f"{self._owner}: step() needs finite differences under DDP and FSDP2, which cannot "
                 "give exact curvature from backward(create_graph=True). Call step(closure) or "
-                "accumulate(closure), or use torch_optim_cuda.integrations in a trainer."
+                "accumulate(closure).\n" + CURVATURE_HINT
             )
         self._may_be_exact = True
         if not any(grad.requires_grad for _, grad in with_grad):
@@ -173,7 +174,8 @@ class Estimator:
                 f"{self._owner}: step() has no source of curvature. Call it in one of three ways:\n"
                 "  optimizer.step(closure), or optimizer.accumulate(closure); optimizer.step()\n"
                 "  loss.backward(create_graph=True); optimizer.step()\n"
-                "  loss.backward(); optimizer.step(hessian=[one tensor for each parameter])"
+                "  loss.backward(); optimizer.step(hessian=[one tensor for each parameter])\n"
+                + CURVATURE_HINT
             )
         values = exact_curvature(self._probe(groups), scaled=scaled)
         return Curvature(_completed(values, params), probed=True)

@@ -8,6 +8,6 @@ def require(extra: str, *libraries: str) -> None:
         if find_spec(library) is None:
             raise ModuleNotFoundError(
                 f"torch_optim_cuda.integrations.{extra} needs {library}, which is not installed. "
-                f'Install the extra: pip install "torch_optim_cuda[{extra}]"',
+                f'Install it, or from a clone the extra: pip install ".[{extra}]"',
                 name=library,
             )

@@ -16,6 +16,7 @@ from .._lbfgs_solver import Solver
 from .._optimizer import Closure, FusedOptimizer, Group, State, all_params
 from .._options import Option, one_of
 from .._tensors import first_positions, is_capturing
+from .._trainers import CLOSURE_HINT, check_for_search
 from . import graph, limits, options, portable, state
 from .result import Result
 from .run import Callback, Captured, Run
@@ -147,7 +148,7 @@ class LBFGS(FusedOptimizer):
 
     @_disable_dynamo
     @torch.enable_grad()
-    def step(self, closure: Closure | None) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure | None = None) -> Any:
         """Runs up to `max_iter` iterations, and returns the closure's first loss.
 
         The closure zeroes the gradients, runs forward and backward, and returns the loss. Whatever
@@ -157,7 +158,11 @@ class LBFGS(FusedOptimizer):
             portable.announce(self.state, self._params())  # Distributed checkpoint asks for state.
             return None
         if not callable(closure):
-            raise TypeError(f"LBFGS: step needs a closure that evaluates the loss, got {closure!r}")
+            raise TypeError(
+                f"LBFGS: step needs a closure that evaluates the loss, got {closure!r}. "
+                + CLOSURE_HINT
+            )
+        check_for_search("LBFGS", closure)
         self._opt_called = True
         self._check_groups(self.param_groups)
         group, params = self.param_groups[0], self._params()
