@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._distributed.shards import sharding_of
 from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames
 from ._tensors import first_positions, require_state_can_start
@@ -56,7 +57,8 @@ class Store:
         self.owner = owner
         self.names = names
         self.placed: list[Placed] = []
-        self._packed: list[Tensor] = []
+        self._packed: list[Tensor] = []  # Without DTensors, whose shards each step reads anew.
+        self.has_shards = False
         self._stateless: list[Tensor] = []
         self._storages: list[int] = []
         self._objects: list[object] = []
@@ -121,7 +123,7 @@ class Store:
                 stateless.append(param)
                 continue
             apart = position if names[position].alone else None
-            waiting[group, param.device, param.dtype, apart].append(position)
+            waiting[group, param.device, param.dtype, sharding_of(param), apart].append(position)
         fresh = [
             Placed(
                 self._pack(names[positions[0]], [params[i] for i in positions], state),
@@ -139,9 +141,11 @@ class Store:
                 state[param].update(entry)
         # The op checks the first call's arguments before it writes. Python must check the others'.
         self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
-        self._packed = [param for pack, _, _ in self.placed for param in pack.params]
+        packs = [pack for pack, _, _ in self.placed]
+        self._packed = [param for pack in packs if not pack.sharded for param in pack.params]
+        self.has_shards = any(pack.sharded for pack in packs)
         self._stateless = stateless
-        self._storages = [s._cdata for pack, _, _ in self.placed for s in pack.storages]
+        self._storages = [s._cdata for pack in packs for s in pack.storages]
         self._objects, self._numbers = self._observe(state, groups)
 
     def _pack(self, names: StateNames, params: list[Tensor], state: State) -> Pack:
