@@ -29,7 +29,7 @@ def test_missing_library_names_the_extra(monkeypatch, extra, library):
     monkeypatch.delitem(vars(toc.integrations), extra, raising=False)
     monkeypatch.delitem(sys.modules, f"torch_optim_cuda.integrations.{extra}", raising=False)
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ModuleNotFoundError, match=rf"torch_optim_cuda\[{extra}\]"):
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install .*\[{extra}\]"):
         getattr(toc.integrations, extra)
 
 
