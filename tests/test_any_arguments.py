@@ -165,7 +165,8 @@ class Call:
 def test_every_registered_op_has_a_row():
     names = torch._C._dispatch_get_all_op_names()
     prefix = "torch_optim_cuda::"
-    assert {name.removeprefix(prefix) for name in names if name.startswith(prefix)} == set(TABLE)
+    registered = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    assert registered == {*TABLE, "build_facts"}  # That one takes no arguments.
 
 
 @every_op

@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 from references import probe
 from torch import nn
 
+import torch_optim_cuda as toc
+
 pytestmark = pytest.mark.kernels
 
 SENTINEL = 77.0
@@ -121,3 +123,14 @@ def test_overlap_search_agrees_with_marking_the_bytes(data):
     assert bool(torch.ops.torch_optim_cuda.find_overlap(views)) == bool(
         (covered[0] & covered[1]).any()
     )
+
+
+def test_misaligned_counters_are_refused():
+    def misaligned(dtype):
+        return torch.frombuffer(bytearray(9), dtype=dtype, count=1, offset=1).view(())
+
+    ops, tensors = torch.ops.torch_optim_cuda, [[torch.ones(3)] for _ in range(4)]
+    with pytest.raises(RuntimeError, match="draw is not aligned"):
+        ops.fill_probe_(tensors[0], 0, misaligned(torch.int64), 0, [0], 1.0)
+    with pytest.raises(RuntimeError, match=r"steps\[0\] is not aligned"):
+        toc.functional.adadelta(*tensors, [misaligned(torch.float32)])

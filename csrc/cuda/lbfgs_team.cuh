@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kTeamsBlock, kTeamsBlocksPerSm)
                   double* far) {
   extern __shared__ double shared[];
   const int64_t row = int64_t{blockIdx.x} * (kTeamsBlock / kLanes) + threadIdx.x / kLanes;
-  const Team<kLanes> team;
+  const Team<kLanes> team{};
   if (row >= problems.vectors.count) return;
   Problem<Real> problem = problems.at(row);
   const Vectors<Real>& vectors = problem.vectors;

@@ -10,9 +10,13 @@ namespace toc {
 // Left to malloc, the lists of a call with thousands of tensors are returned to the system and
 // faulted in again on every step, which takes longer than the kernels.
 inline std::pmr::memory_resource& recycled_memory() {
+#ifdef __SANITIZE_ADDRESS__
+  return *std::pmr::new_delete_resource();  // ASan cannot see the bounds of a pool's blocks.
+#else
   thread_local std::pmr::unsynchronized_pool_resource pool(
       {.max_blocks_per_chunk = 16, .largest_required_pool_block = size_t{1} << 20});
   return pool;
+#endif
 }
 
 template <class T>

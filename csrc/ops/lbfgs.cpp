@@ -57,6 +57,7 @@ Scalar<double> losses_of_batch(const Call& call, int64_t count,
     name.fail("must have dtype float32 or float64 and ", count, " contiguous numbers, but has ",
               describe(view.dtype, view.complex), " and shape ", describe(view.sizes, view.rank));
   }
+  require_aligned(view, name);
   if (view.dtype == DType::kFloat32) return {0, reinterpret_cast<const float*>(view.data), nullptr};
   return {0, nullptr, reinterpret_cast<const double*>(view.data)};
 }

@@ -135,6 +135,7 @@ Views State::counters(const char* argument, const Tensors& tensors) {
     if (view.dtype != DType::kFloat32 || view.complex) {
       name.fail("has dtype ", describe(view.dtype, view.complex), ", but must be float32");
     }
+    require_aligned(view, name);
   };
   Vector<View> views;
   views.reserve(call_.params().size());

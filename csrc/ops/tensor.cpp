@@ -63,7 +63,7 @@ View view_of(TensorRef tensor, const Name& name, DType dtype, bool complex) {
   // The CPU launcher copes with this, since weights mapped from a safetensors file can be so.
   if (!is_aligned(view.data, byte_size(dtype)) &&
       device_of(tensor).type != aoti_torch_device_type_cpu()) {
-    name.fail("is not aligned to its dtype: clone it");
+    require_aligned(view, name);
   }
   return view;
 }
@@ -107,7 +107,9 @@ View floating_view(TensorRef tensor, const Name& name) {
 
 View int64_view(TensorRef tensor, const Name& name) {
   if (dtype_code(tensor, name) != aoti_torch_dtype_int64()) name.fail("must have dtype int64");
-  return view_of(tensor, name, DType::kFloat64, false);  // Only the width matters.
+  const View view = view_of(tensor, name, DType::kFloat64, false);  // Only the width matters.
+  require_aligned(view, name);
+  return view;
 }
 
 View integer_view(TensorRef tensor, const Name& name) {
@@ -115,6 +117,12 @@ View integer_view(TensorRef tensor, const Name& name) {
   const bool wide = code == aoti_torch_dtype_int64();
   if (!wide && code != aoti_torch_dtype_int32()) name.fail("must have dtype int32 or int64");
   return view_of(tensor, name, wide ? DType::kFloat64 : DType::kFloat32, false);
+}
+
+void require_aligned(const View& view, const Name& name) {
+  if (!is_aligned(view.data, byte_size(view.dtype))) {
+    name.fail("is not aligned to its dtype: clone it");
+  }
 }
 
 Device device_of(TensorRef tensor) {

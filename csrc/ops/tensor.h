@@ -74,6 +74,8 @@ View floating_view(TensorRef tensor, const Name& name);
 View int64_view(TensorRef tensor, const Name& name);
 // For int32 or int64. The view's dtype is the floating one of the same width.
 View integer_view(TensorRef tensor, const Name& name);
+// For what is read through a plain pointer. Only the CPU's views can be misaligned.
+void require_aligned(const View& view, const Name& name);
 
 Device device_of(TensorRef tensor);
 bool is_contiguous(const int64_t* sizes, const int64_t* strides, int rank);

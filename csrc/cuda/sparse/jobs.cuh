@@ -12,7 +12,8 @@ template <class Kernel>
 class Jobs {
  public:
   void add(const Kernel::Job& job, int64_t blocks) {
-    if (blocks > 0) batch_.tasks.push_back({.per_tensor = job, .numel = blocks});
+    // nvcc 12.1 garbles designators here.
+    if (blocks > 0) batch_.tasks.push_back({{}, job, blocks, 0, 0});
   }
 
   void launch(const Context& context, const Kernel::Options& options) const {
