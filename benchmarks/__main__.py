@@ -27,6 +27,7 @@ from benchmarks import (
     robustness,
     sparse,
     training_step,
+    wide,
 )
 from benchmarks.tables import Row
 
@@ -80,6 +81,7 @@ SUITES = {
     **on_both_devices("batch", "Batches of Rosenbrock problems", batch),
     **on_both_devices("mirror", "Mirror descent", mirror, compiles=True),
     **on_both_devices("delta", "The delta rule", delta),
+    **on_both_devices("wide", "Inputs that nothing was tuned to", wide),
 }
 
 
@@ -106,6 +108,27 @@ def write(results: dict[str, dict]) -> None:
     chart.draw(results, ROOT / "docs" / "results.png")
 
 
+def record(name: str, result: dict) -> None:
+    """Reads the results afresh, since another process may have finished a suite meanwhile."""
+    write((json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {name: result})
+
+
+def run(name: str, args: argparse.Namespace) -> None:
+    def log(**entry: object) -> None:
+        if args.log:
+            with args.log.open("a") as file:
+                print(json.dumps({"suite": name} | entry, ensure_ascii=False), file=file)
+
+    suite, rows = SUITES[name], []
+    for row in suite.measure(args):
+        rows.append({key: float(f"{x:.5g}") if type(x) is float else x for key, x in row.items()})
+        log(row=rows[-1])
+    result = {"hardware": hardware(suite.device), "rows": rows}
+    log(result=result)
+    record(name, result)
+    print(f"## {suite.title}\n\n{suite.table(rows)}\n", flush=True)
+
+
 def main() -> None:
     usable = [name for name, s in SUITES.items() if s.device == "cpu" or torch.cuda.is_available()]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -116,24 +139,20 @@ def main() -> None:
     parser.add_argument(
         "--compile-peer", action="store_true", help="also compile the large peers, for minutes"
     )
+    parser.add_argument("--log", type=Path, help="append each row to this file as it comes")
+    parser.add_argument("--record", type=Path, help="run nothing: take a log's finished suites")
     args = parser.parse_args()
+    if args.record:
+        for entry in map(json.loads, args.record.read_text().splitlines()):
+            if "result" in entry:
+                record(entry["suite"], entry["result"])
+        return
     if unusable := set(args.suites) - set(usable):
         parser.error(f"this machine can run {', '.join(usable)}, but not {', '.join(unusable)}")
 
     torch.set_num_threads(CPU_THREADS)
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in args.suites or usable:
-        suite = SUITES[name]
-        rows = [
-            {
-                key: float(f"{value:.5g}") if type(value) is float else value
-                for key, value in row.items()
-            }
-            for row in suite.measure(args)
-        ]
-        print(f"## {suite.title}\n\n{suite.table(rows)}\n", flush=True)
-        results[name] = {"hardware": hardware(suite.device), "rows": rows}
-        write(results)
+        run(name, args)
 
 
 if __name__ == "__main__":

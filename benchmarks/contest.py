@@ -6,15 +6,25 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from benchmarks.tables import Row, distinct, number, pivot
 from benchmarks.timing import Step, captured, microseconds
 
 Build = Callable[[list[Tensor]], Step]
+Grouping = Callable[[list[Tensor]], ParamsT]
 
 # Inputs smaller than this take turns with copies, so that none is served from a cache.
 CACHE_BYTES = 200e6
 MOST_COPIES = 4
+
+
+def compensations(params: list[Tensor]) -> list[Tensor]:
+    return zero_state([param for param in params if param.itemsize == 2])
+
+
+def zero_state(params: list[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in params]
 
 
 def in_graph(build: Build) -> Build:
@@ -39,7 +49,9 @@ def interfaces(build: Build, functional: Build, device: str) -> dict[str, Build]
     }
 
 
-def timed(contender: str, make_step: Callable[[], Step], traffic: int, device: str) -> Row:
+def timed(
+    contender: str, make_step: Callable[[], Step], traffic: int, device: str, **effort: float
+) -> Row:
     compiles = "compiled" in contender
     torch.compiler.reset()
     copies = 1 if compiles else min(MOST_COPIES, int(CACHE_BYTES // traffic) + 1)
@@ -49,7 +61,8 @@ def timed(contender: str, make_step: Callable[[], Step], traffic: int, device: s
         step()
     extra = {"compile_s": time.perf_counter() - start} if compiles else {}
     turns = itertools.cycle(steps)
-    return {"contender": contender, "us": microseconds(lambda: next(turns)(), device)} | extra
+    us = microseconds(lambda: next(turns)(), device, **effort)
+    return {"contender": contender, "us": us} | extra
 
 
 def table(rows: list[Row]) -> str:

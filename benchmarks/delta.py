@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 import torch_optim_cuda as toc
+from benchmarks.contest import Build, Grouping, compensations, in_graph, interfaces, zero_state
 from benchmarks.tables import Row, distinct, number, pivot
 from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
 
@@ -15,8 +17,23 @@ SIDES = {"cuda": 8192, "cpu": 4096}
 LR = 1e-6
 
 
-def sgd(params: list[Tensor]) -> torch.optim.Optimizer:
+def sgd(params: ParamsT) -> torch.optim.Optimizer:
     return torch.optim.SGD(params, lr=LR, momentum=0.9, fused=True)
+
+
+def dense_contenders(device: str, grouped: Grouping = list) -> dict[str, Build]:
+    def ours(params: list[Tensor]) -> Step:
+        return toc.DeltaRule(grouped(params), lr=LR).step
+
+    def functional(params: list[Tensor]) -> Step:
+        update = partial(toc.functional.delta_rule, lr=LR, compensations=compensations(params))
+        return partial(update, params, [param.grad for param in params], zero_state(params))
+
+    def peer(params: list[Tensor]) -> Step:
+        return sgd(grouped(params)).step
+
+    graph = {"torch fused SGD, graph": in_graph(peer)} if device == "cuda" else {}
+    return interfaces(ours, functional, device) | {"torch fused SGD": peer} | graph
 
 
 def updates(weight: Tensor, rows: int) -> dict[str, Step]:
@@ -55,7 +72,9 @@ def training_step(model: nn.Module, kind: Callable, x: Tensor) -> Step:
     return step
 
 
-def whole_steps(device: str, widths: list[int], rows: int, workload: str) -> Iterator[Row]:
+def whole_steps(
+    device: str, widths: list[int], rows: int, workload: str, dtype: torch.dtype = torch.float32
+) -> Iterator[Row]:
     shapes = list(pairwise(widths))
     contenders = {
         "ours": (lambda *s: [toc.nn.DeltaLinear(*s, device=device)], partial(toc.DeltaRule, lr=LR)),
@@ -63,11 +82,11 @@ def whole_steps(device: str, widths: list[int], rows: int, workload: str) -> Ite
     }
     for contender, (layers, kind) in contenders.items():
         row = {"part": "Whole step", "workload": workload, "contender": contender}
-        model = nn.Sequential(*(layer for shape in shapes for layer in layers(*shape)))
+        model = nn.Sequential(*(layer for shape in shapes for layer in layers(*shape))).to(dtype)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-        step = training_step(model, kind, torch.randn(rows, widths[0], device=device))
+        step = training_step(model, kind, torch.randn(rows, widths[0], device=device, dtype=dtype))
         row["us"] = microseconds(step, device)
         if device == "cpu":
             yield row

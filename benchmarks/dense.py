@@ -1,6 +1,6 @@
 """The update alone, through each interface, beside its peers and the memory floor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import pytorch_optimizer
@@ -9,7 +9,17 @@ import torch
 from torch import Tensor, nn
 
 import torch_optim_cuda as toc
-from benchmarks.contest import Build, compiled, in_graph, interfaces, table, timed
+from benchmarks.contest import (
+    Build,
+    Grouping,
+    compensations,
+    compiled,
+    in_graph,
+    interfaces,
+    table,
+    timed,
+    zero_state,
+)
 from benchmarks.models import parameter_shapes
 from benchmarks.tables import Row
 from benchmarks.timing import Step, bytes_per_microsecond
@@ -19,59 +29,49 @@ __all__ = ["measure", "table"]
 BYTES_PER_ELEMENT = {"Adadelta": 28, "AdaHessian": 32}
 
 
-def random_like(params: list[Tensor]) -> list[Tensor]:
-    return [torch.randn_like(param) for param in params]
+def curvatures(params: list[Tensor]) -> list[Tensor]:
+    return [param.detach().clone() for param in params]
 
 
-def zero_state(params: list[Tensor], counters: int) -> list[list[Tensor]]:
-    moments = [[torch.zeros_like(param) for param in params] for _ in range(2)]
-    return moments + [[param.new_zeros(()) for param in params] for _ in range(counters)]
+def functional(update: Callable[..., None], params: list[Tensor], *given: list[Tensor]) -> Step:
+    """Both updates keep two moments, and a counter for the gradients and for each other input."""
+    inputs = [param.grad for param in params], *given
+    counters = [[torch.zeros((), device=param.device) for param in params] for _ in inputs]
+    state = zero_state(params), zero_state(params), *counters
+    return partial(update, params, *inputs, *state, compensations=compensations(params))
 
 
-def adadelta_functional(params: list[Tensor]) -> Step:
-    grads = [param.grad for param in params]
-    return partial(toc.functional.adadelta, params, grads, *zero_state(params, 1))
+def adadelta(device: str, grouped: Grouping = list) -> dict[str, Build]:
+    def build(kind: type, **options: bool) -> Build:
+        return lambda params: kind(grouped(params), **options).step
 
-
-def adahessian_functional(params: list[Tensor]) -> Step:
-    lists = [param.grad for param in params], random_like(params), *zero_state(params, 2)
-    return partial(toc.functional.adahessian, params, *lists)
-
-
-def adahessian(params: list[Tensor]) -> Step:
-    return partial(toc.AdaHessian(params).step, hessian=random_like(params))
-
-
-def timm_adahessian(params: list[Tensor]) -> Step:
-    optimizer = timm.optim.Adahessian(params, avg_conv_kernel=True)
-    optimizer.zero_hessian = optimizer.set_hessian = lambda: None  # Leaves the update alone.
-    for param, hessian in zip(params, random_like(params), strict=True):
-        param.hess = hessian
-    return optimizer.step
-
-
-def pytorch_optimizer_adahessian(params: list[Tensor]) -> Step:
-    optimizer = pytorch_optimizer.AdaHessian(params)
-    return partial(optimizer.step, hessian=random_like(params))
-
-
-def contenders(device: str) -> dict[str, dict[str, Build]]:
-    ours = partial(interfaces, device=device)
-
-    def torch_adadelta(**options: bool) -> Build:
-        return lambda params: torch.optim.Adadelta(params, **options).step
-
-    peers = {"torch foreach": torch_adadelta(foreach=True)}
-    if device == "cuda":
-        peers["torch foreach, graph"] = in_graph(torch_adadelta(foreach=True, capturable=True))
-        peers["torch, compiled"] = compiled(torch_adadelta())
-    else:
-        peers["torch loop"] = torch_adadelta(foreach=False)
-    return {
-        "Adadelta": ours(lambda params: toc.Adadelta(params).step, adadelta_functional) | peers,
-        "AdaHessian": ours(adahessian, adahessian_functional)
-        | {"timm": timm_adahessian, "pytorch-optimizer": pytorch_optimizer_adahessian},
+    peer = partial(build, torch.optim.Adadelta)
+    builds = interfaces(build(toc.Adadelta), partial(functional, toc.functional.adadelta), device)
+    builds["torch foreach"] = peer(foreach=True)
+    if device == "cpu":
+        return builds | {"torch loop": peer(foreach=False)}
+    return builds | {
+        "torch foreach, graph": in_graph(peer(foreach=True, capturable=True)),
+        "torch, compiled": compiled(peer()),
     }
+
+
+def adahessian(device: str, grouped: Grouping = list) -> dict[str, Build]:
+    def build(kind: type) -> Build:
+        return lambda params: partial(kind(grouped(params)).step, hessian=curvatures(params))
+
+    def as_function(params: list[Tensor]) -> Step:
+        return functional(toc.functional.adahessian, params, curvatures(params))
+
+    def with_timm(params: list[Tensor]) -> Step:
+        optimizer = timm.optim.Adahessian(grouped(params), avg_conv_kernel=True)
+        optimizer.zero_hessian = optimizer.set_hessian = lambda: None  # Leaves the update alone.
+        for param, hessian in zip(params, curvatures(params), strict=True):
+            param.hess = hessian
+        return optimizer.step
+
+    peers = {"timm": with_timm, "pytorch-optimizer": build(pytorch_optimizer.AdaHessian)}
+    return interfaces(build(toc.AdaHessian), as_function, device) | peers
 
 
 def make_params(shapes: list[torch.Size], device: str) -> list[Tensor]:
@@ -91,11 +91,13 @@ def check_against_torch(shapes: list[torch.Size], device: str) -> None:
 
 
 def measure(device: str, *, compile_peer: bool = False) -> Iterator[Row]:
-    compiled(adahessian)(make_params([torch.Size([1])], device))()  # Loads the compiler.
+    contenders = {"Adadelta": adadelta(device), "AdaHessian": adahessian(device)}
+    # Loads the compiler.
+    contenders["AdaHessian"]["ours, compiled"](make_params([torch.Size([1])], device))()
     for workload, shapes in parameter_shapes().items():
         check_against_torch(shapes, device)
         elements = sum(shape.numel() for shape in shapes)
-        for optimizer, builds in contenders(device).items():
+        for optimizer, builds in contenders.items():
             traffic = elements * BYTES_PER_ELEMENT[optimizer]
             row = {"optimizer": optimizer, "workload": workload}
             floor = traffic / bytes_per_microsecond(device, in_place=True)

@@ -8,11 +8,12 @@ import numpy as np
 import scipy.optimize
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 import torch_optim_cuda as toc
 from benchmarks import optax_peer
 from benchmarks.tables import Row, number, pivot
-from benchmarks.timing import bytes_per_microsecond, captured, microseconds, wait
+from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds, wait
 
 SIZES = {"cuda": (10_000, 1_000_000, 25_000_000), "cpu": (10_000, 1_000_000)}
 HISTORIES = (10, 100)
@@ -24,30 +25,51 @@ def timed_iterations(curvatures: Tensor) -> int:
     return 200 if len(curvatures) <= 10**4 else 20
 
 
+def own_time(
+    kind: Callable, params: ParamsT, closure: Step, history: int, iterations: int, device: str
+) -> float:
+    graphed = getattr(kind, "keywords", {}).get("cuda_graph")
+    closure_us = microseconds(captured(closure) if graphed else closure, device, budget=0.02)
+    limits = {"max_eval": 10**6, "tolerance_grad": 0, "tolerance_change": 0}
+    optimizer = kind(params, history_size=history, line_search_fn="strong_wolfe", **limits)
+    first = optimizer.param_groups[0]["params"][0]
+    for count in (history + 1, iterations):
+        for group in optimizer.param_groups:
+            group["max_iter"] = count
+        before = dict(optimizer.state[first])
+        wait(device)
+        start = time.perf_counter()
+        optimizer.step(closure)
+        wait(device)
+        us = 1e6 * (time.perf_counter() - start)
+    done, evaluations = (
+        int(optimizer.state[first][key] - before[key]) for key in ("n_iter", "func_evals")
+    )
+    assert done == iterations, "the problem must not converge while timed"
+    return (us - evaluations * closure_us) / iterations
+
+
 def with_optimizer(kind: Callable, curvatures: Tensor, history: int) -> float:
-    device = curvatures.device.type
     x = torch.ones_like(curvatures, requires_grad=True)
     x.grad, point = torch.empty_like(x), x.detach()
 
     def closure() -> Tensor:
         return torch.dot(torch.mul(curvatures, point, out=x.grad), point).mul_(0.5)
 
-    graphed = getattr(kind, "keywords", {}).get("cuda_graph")
-    closure_us = microseconds(captured(closure) if graphed else closure, device, budget=0.02)
-    limits = {"max_eval": 10**6, "tolerance_grad": 0, "tolerance_change": 0}
-    optimizer = kind([x], history_size=history, line_search_fn="strong_wolfe", **limits)
-    for optimizer.param_groups[0]["max_iter"] in (history + 1, timed_iterations(curvatures)):
-        before = dict(optimizer.state[x])
-        wait(device)
-        start = time.perf_counter()
-        optimizer.step(closure)
-        wait(device)
-        us = 1e6 * (time.perf_counter() - start)
-    iterations, evaluations = (
-        optimizer.state[x][key] - before[key] for key in ("n_iter", "func_evals")
-    )
-    assert iterations == timed_iterations(curvatures), "the problem must not converge while timed"
-    return (us - evaluations * closure_us) / iterations
+    return own_time(kind, [x], closure, history, timed_iterations(curvatures), x.device.type)
+
+
+def two_loop(grad: Tensor, steps: list[Tensor], changes: list[Tensor]) -> Tensor:
+    """The textbook recursion, as the peer of `lbfgs_direction`. It never waits for the device."""
+    pairs = [(s, y, s @ y) for s, y in zip(steps, changes, strict=True)]
+    direction, alphas = -grad, []
+    for s, y, curvature in reversed(pairs):
+        alphas.append(s @ direction / curvature)
+        direction.addcmul_(y, alphas[-1], value=-1)
+    direction *= pairs[-1][2] / (changes[-1] @ changes[-1])
+    for s, y, curvature in pairs:
+        direction.addcmul_(s, alphas.pop() - y @ direction / curvature)
+    return direction
 
 
 def with_optax(curvatures: Tensor, history: int) -> float:

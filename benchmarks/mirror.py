@@ -10,12 +10,25 @@ from torch import Tensor, nn
 from torch.nn.functional import softshrink
 
 import torch_optim_cuda as toc
-from benchmarks.contest import Build, compiled, in_graph, interfaces, table, timed
+from benchmarks.contest import (
+    Build,
+    Grouping,
+    compensations,
+    compiled,
+    in_graph,
+    interfaces,
+    table,
+    timed,
+    zero_state,
+)
 from benchmarks.models import parameter_shapes
 from benchmarks.tables import Row
 from benchmarks.timing import Step, bytes_per_microsecond
 
 __all__ = ["measure", "table"]
+
+# A peer: it updates x in place, given x and the gradient.
+Formula = Callable[[Tensor, Tensor], object]
 
 # The gradient never changes, so small rates keep the weights from running to the domain's edge.
 LR = 1e-6
@@ -52,8 +65,7 @@ class Contest(NamedTuple):
     workload: str
     shapes: list[tuple[int, ...]]
     options: dict[str, Any]
-    formula: Callable[[Tensor, Tensor], object] | None
-    """The peer: it updates x in place, given x and the gradient."""
+    formula: Formula | None
     every_interface: bool = False
 
 
@@ -74,6 +86,22 @@ FORMULAS = {
 }
 
 
+def foreach_entropy(weights: list[Tensor], grads: list[Tensor]) -> None:
+    factors = torch._foreach_mul(grads, -LR)
+    torch._foreach_exp_(factors)
+    torch._foreach_mul_(weights, factors)
+
+
+FOREACH = {
+    FORMULAS["euclidean"]: partial(torch._foreach_add_, alpha=-LR),
+    FORMULAS["negative_entropy"]: foreach_entropy,
+}
+
+
+def options_of(name: str) -> dict[str, Any]:
+    return {"lr": LR, "mirror_map": name} | OWN_OPTIONS.get(name, {})
+
+
 def normalise(x: Tensor, g: Tensor, dim: int) -> None:
     x.mul_((g * -LR).exp_())
     x.div_(x.sum(dim, keepdim=True))
@@ -88,13 +116,12 @@ def project(x: Tensor, g: Tensor, dim: int) -> None:
 
 def contests(device: str) -> Iterator[Contest]:
     models = parameter_shapes()
-    entropy = {"lr": LR, "mirror_map": "negative_entropy"}
+    entropy = options_of("negative_entropy")
     for name, shapes in models.items():
         yield Contest("Entropy", name, shapes, entropy, FORMULAS["negative_entropy"], True)
     flat = [(sum(map(math.prod, models["ResNet-50"])),)]
     for name, formula in FORMULAS.items():
-        options = {"lr": LR, "mirror_map": name} | OWN_OPTIONS.get(name, {})
-        yield Contest("One tensor of 25.6M", name, flat, options, formula)
+        yield Contest("One tensor of 25.6M", name, flat, options_of(name), formula)
 
     simplices = [
         (f"{shape[0]:,} × {shape[1]:,}" + (", columns" if dim == 0 else ""), [shape], dim)
@@ -123,50 +150,54 @@ def make_params(contest: Contest, device: str) -> list[Tensor]:
     return params
 
 
-def contenders(contest: Contest, device: str, *, compile_peer: bool) -> dict[str, Build]:
+def contenders(
+    options: dict[str, Any], formula: Formula | None, device: str, grouped: Grouping = list
+) -> dict[str, Build]:
     def ours(params: list[Tensor]) -> Step:
-        return toc.MirrorDescent(params, **contest.options).step
+        return toc.MirrorDescent(grouped(params), **options).step
 
     def functional(params: list[Tensor]) -> Step:
-        grads, remainders = [p.grad for p in params], [torch.zeros_like(p) for p in params]
-        return partial(
-            toc.functional.mirror_descent, params, grads, (), remainders, **contest.options
-        )
+        lists = [param.grad for param in params], (), zero_state(params)
+        update = partial(toc.functional.mirror_descent, compensations=compensations(params))
+        return partial(update, params, *lists, **options)
 
     def peer(params: list[Tensor]) -> Step:
         pairs = [(param.detach(), param.grad) for param in params]
-        return lambda: [contest.formula(*pair) for pair in pairs]
+        return lambda: [formula(*pair) for pair in pairs]
 
     def foreach(params: list[Tensor]) -> Step:
-        weights, grads = [p.detach() for p in params], [p.grad for p in params]
+        return partial(FOREACH[formula], [p.detach() for p in params], [p.grad for p in params])
 
-        def step() -> None:
-            factors = torch._foreach_mul(grads, -LR)
-            torch._foreach_exp_(factors)
-            torch._foreach_mul_(weights, factors)
-
-        return step
-
-    builds = interfaces(ours, functional, device) if contest.every_interface else {"ours": ours}
-    if len(contest.shapes) > 1000 or (len(contest.shapes) > 10 and contest.title != "Entropy"):
-        builds.pop("ours, compiled", None)
-    if contest.formula is not None:
-        builds["torch"] = peer
-        if contest.title == "Entropy":
-            builds["torch foreach"] = foreach
-            if device == "cuda":
-                builds["torch foreach, graph"] = in_graph(foreach)
-        # Inductor cannot compile the sort and scan down long columns for a GPU.
-        fails = contest.title == "Projection" and contest.workload == "8,192 × 8,192, columns"
-        if len(contest.shapes) <= (1000 if compile_peer else 10) and not fails:
-            builds["torch, compiled"] = compiled(peer)
+    builds = interfaces(ours, functional, device)
+    if formula is not None:
+        builds |= {"torch": peer, "torch, compiled": compiled(peer)}
+    if formula in FOREACH:
+        builds["torch foreach"] = foreach
+        if device == "cuda":
+            builds["torch foreach, graph"] = in_graph(foreach)
     return builds
+
+
+def takes_part(name: str, contest: Contest, device: str, *, compile_peer: bool) -> bool:
+    """Compiling takes most of the suite's time, so the slowest compilations need `compile_peer`."""
+    count = len(contest.shapes)
+    if name == "ours, compiled":
+        return contest.every_interface and (count <= 10 or contest.workload == "ResNet-50")
+    if name == "torch, compiled" and device == "cuda" and contest.title == "Projection":
+        # Inductor cannot compile the sort and scan down long columns for a GPU.
+        return compile_peer and contest.workload != "8,192 × 8,192, columns"
+    if name == "torch, compiled":
+        return count <= (1000 if compile_peer else 10)
+    if "foreach" in name:
+        return count > 1
+    return name in ("ours", "torch") or contest.every_interface
 
 
 def check(contest: Contest, device: str) -> None:
     params = make_params(contest, device)
     expected = [param.detach().double() for param in params]
     for x, param in zip(expected, params, strict=True):
+        param.grad *= 1e-3 / contest.options["lr"]  # A step well above the tolerance.
         contest.formula(x, param.grad.double())
     toc.MirrorDescent(params, **contest.options).step()
     for x, param in zip(expected, params, strict=True):
@@ -179,8 +210,11 @@ def run(contest: Contest, device: str, *, compile_peer: bool = False) -> Iterato
     row = {"optimizer": contest.title, "workload": contest.workload}
     traffic = 12 * sum(map(math.prod, contest.shapes))
     yield row | {"contender": "floor", "us": traffic / bytes_per_microsecond(device, in_place=True)}
-    for name, build in contenders(contest, device, compile_peer=compile_peer).items():
-        yield row | timed(name, lambda b=build: b(make_params(contest, device)), traffic, device)
+    for name, build in contenders(contest.options, contest.formula, device).items():
+        if takes_part(name, contest, device, compile_peer=compile_peer):
+            yield row | timed(
+                name, lambda b=build: b(make_params(contest, device)), traffic, device, budget=0.1
+            )
 
 
 def measure(device: str, *, compile_peer: bool = False) -> Iterator[Row]:

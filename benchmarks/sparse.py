@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_optim_cuda as toc
+from benchmarks.contest import compensations, zero_state
 from benchmarks.tables import Row, number, pivot
 from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
 
@@ -107,12 +108,10 @@ def optimizer(kind: Callable[[list[Tensor]], torch.optim.Optimizer]) -> Build:
 
 def functional(update: Callable[..., None]) -> Build:
     def build(tables: list[Tensor], turns: Turns) -> list[Step]:
-        def zeros() -> list[Tensor]:
-            return [torch.zeros_like(table, dtype=torch.float32) for table in tables]
-
         steps = [torch.zeros((), device=table.device) for table in tables]
-        state = zeros(), zeros(), steps, list(map(toc.functional.new_decay_log, tables))
-        compensations = zeros() if tables[0].element_size() == 2 else []
+        logs = list(map(toc.functional.new_decay_log, tables))
+        state = zero_state(tables), zero_state(tables), steps, logs
+        lost = compensations(tables)
         return [
             partial(
                 update,
@@ -120,7 +119,7 @@ def functional(update: Callable[..., None]) -> Build:
                 [grad._indices()[0].clone() for grad in grads],
                 [grad._values().clone() for grad in grads],
                 *state,
-                compensations=compensations,
+                compensations=lost,
             )
             for grads in turns
         ]
@@ -185,15 +184,19 @@ def time_turns(steps: list[Step], device: str) -> float:
     return microseconds(lambda: next(turns)(), device)
 
 
+def run(name: str, workload: Workload, device: str, *, all_of_them: bool = False) -> Iterator[Row]:
+    check_against_torch(workload, device)
+    tables, turns = make_inputs(workload, device)
+    floor = least_bytes(workload, turns[0]) / bytes_per_microsecond(device, in_place=True)
+    yield {"workload": name, "contender": "floor", "us": floor}
+    for contender, build in contenders(device, all_of_them=all_of_them).items():
+        us = time_turns(build(tables, turns), device)
+        yield {"workload": name, "contender": contender, "us": us}
+
+
 def measure(device: str) -> Iterator[Row]:
-    rate = bytes_per_microsecond(device, in_place=True)
     for position, (name, workload) in enumerate(workloads(device).items()):
-        check_against_torch(workload, device)
-        tables, turns = make_inputs(workload, device)
-        yield {"workload": name, "contender": "floor", "us": least_bytes(workload, turns[0]) / rate}
-        for contender, build in contenders(device, all_of_them=position == 0).items():
-            us = time_turns(build(tables, turns), device)
-            yield {"workload": name, "contender": contender, "us": us}
+        yield from run(name, workload, device, all_of_them=position == 0)
 
 
 def table(rows: list[Row]) -> str:
