@@ -69,6 +69,12 @@ def fill_with(buffer: Tensor, values: Tensor) -> None:
     buffer[whole:] = values[: len(buffer) - whole]
 
 
+def copied(param: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
+    result = nn.Parameter(copy(param.detach()))
+    result.grad = copy(param.grad)
+    return result
+
+
 def make_params(
     method: Method, source: Input, dtype: str, device: str, gain: float = 1
 ) -> list[Tensor]:
@@ -77,6 +83,8 @@ def make_params(
         fill_with(buffers.grads, gain * (noise(device)[1:].flip(0) * 4 - 2))
 
     params, _ = lay_out(source, dtype, device, fill)
+    if source.gap == 0:  # As in a model, each has memory of its own.
+        params = [copied(param, torch.clone) for param in params]
     if method.simplex:
         for x in map(Tensor.detach, params):
             x /= x.sum(-1, keepdim=True)
@@ -88,10 +96,7 @@ def check(method: Method, source: Input, dtype: str, device: str) -> None:
         return torch.cat([param.detach().flatten() for param in params])
 
     fresh = partial(make_params, method, source, dtype, device, method.gain)
-    copies = []
-    for param in fresh():
-        copies.append(nn.Parameter(param.detach().double().contiguous()))
-        copies[-1].grad = param.grad.double().contiguous()
+    copies = [copied(param, lambda x: x.double().contiguous()) for param in fresh()]
     method.contenders(device)[method.reference](copies)()
     expected = joined(copies)
     tolerance = max(torch.finfo(dtype_of((1, 1), dtype)).eps, 1e-6) * expected.norm()

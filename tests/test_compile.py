@@ -133,3 +133,13 @@ def test_functional_compiles(device):
     toc.functional.adadelta(*eager, lr=0.3)
     torch.compile(toc.functional.adadelta, fullgraph=True)(*compiled, lr=0.3)
     assert_same(compiled, eager)
+
+
+def test_compiled_step_on_views_of_one_buffer(device):
+    flat = torch.rand(100).to(device)
+    params = [torch.nn.Parameter(part) for part in flat.split([30, 50, 20])]
+    twins = Twins(ADAHESSIAN, params)
+    step, _ = compiled_step(twins, "inductor")
+    for _ in range(2):
+        twins.step(run=step)
+    twins.check()

@@ -38,16 +38,47 @@ def registered(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     return op
 
 
+def _for_tracing(name: str, op: Any) -> Callable[..., None]:
+    """The op, with a copy in place of each written tensor that begins inside its storage.
+
+    Inductor would itself copy those that share a storage, as the weights of a cuDNN LSTM do. But it
+    copies all that lies before each, and in torch 2.11 it does so from the wrong address. This is a
+    composite op because Dynamo cannot ask for an offset.
+    """
+    writes = [bool(arg.alias_info and arg.alias_info.is_write) for arg in op._schema.arguments]
+
+    def run(*args: Any) -> None:
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def stand_in(item: Any) -> Any:
+            if isinstance(item, (list, tuple)):
+                return list(map(stand_in, item))
+            if item is None or item.storage_offset() == 0:
+                return item
+            # Inductor would remove a clone.
+            return copies.setdefault(id(item), (item, item.neg().neg()))[1]
+
+        op(*(stand_in(arg) if write else arg for arg, write in zip(args, writes, strict=True)))
+        for tensor, copy in copies.values():
+            tensor.copy_(copy)
+
+    _library.define(str(op._schema).replace(f"torch_optim_cuda::{name}", f"traced_{name}"))
+    _library.impl(f"traced_{name}", run, "CompositeImplicitAutograd")
+    traced: Callable[..., None] = getattr(torch.ops.torch_optim_cuda, f"traced_{name}").default
+    return traced
+
+
 def in_place(name: str) -> Callable[..., None]:
     """An op that writes to its first argument, a list that may hold parameters."""
     op = registered(name, _require_one_device)
+    traced = _for_tracing(name, op)
 
     def call(written: Sequence[Tensor], *args: Any) -> None:
         if not written:
             return
         if torch.compiler.is_compiling():
             with torch.no_grad():
-                op(written, *args)
+                traced(written, *args)
         else:
             op(written, *args)
             # Otherwise a backward pass through the old values would run, and be silently wrong.
