@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <tuple>
 
 #include "cpu/isa.h"
@@ -17,14 +19,52 @@ TOC_INLINE bool holds_for_any(int count, const Predicate& predicate) {
   return found != 0;
 }
 
+// A narrow type makes the compiler interleave vectors, which hides their long latencies.
+using Flag = uint8_t;
+
+// Holds what an operand was before a shortcut wrote to it.
+template <class Rule, size_t kOperand>
+class Backup {
+ public:
+  using Value = Rule::Operands::template At<kOperand>::Value;
+
+  TOC_INLINE void save(const Value* array, int i) {
+    if constexpr (kNeeded) values_[i] = array[i];
+  }
+
+  TOC_INLINE void restore(Value* array, int count) const {
+    if constexpr (kNeeded) std::copy_n(values_, count, array);
+  }
+
+ private:
+  static constexpr bool kNeeded =
+      Rule::Operands::template At<kOperand>::kWritten && kOperand != Rule::kSeldom;
+
+  alignas(64) Value values_[kChunk];
+};
+
+// A pass that only tested the elements would leave the arithmetic idle while it waits for memory.
+template <class Rule, size_t... kIndex, class... Values>
+TOC_INLINE bool try_shortcut(const Rule rule, std::index_sequence<kIndex...> /*operands*/,
+                             int count, Values*... arrays) {
+  struct : Backup<Rule, kIndex>... {
+  } backups;
+  Flag ordinary[kChunk];
+  const auto attempt = [&](int i) {
+    (backups.Backup<Rule, kIndex>::save(arrays, i), ...);
+    ordinary[i] = static_cast<Flag>(rule.shortcut(arrays[i]...));
+  };
+#pragma omp simd
+  for (int i = 0; i < count; ++i) attempt(i);
+  if (std::accumulate(ordinary, ordinary + count, Flag{1}, std::bit_and()) != 0) return true;
+  (backups.Backup<Rule, kIndex>::restore(arrays, count), ...);
+  return false;
+}
+
 template <class Rule, class... Values>
 TOC_INLINE void apply_to_chunk(const Rule rule, int count, Values*... arrays) {
   if constexpr (Rule::kHasShortcut) {
-    if (!holds_for_any(count, [&](int i) { return !rule.is_ordinary(arrays[i]...); })) {
-#pragma omp simd
-      for (int i = 0; i < count; ++i) rule.shortcut(arrays[i]...);
-      return;
-    }
+    if (try_shortcut(rule, std::index_sequence_for<Values...>{}, count, arrays...)) return;
   }
   // Until an element needs the operand, a buffer stands in for its memory.
   auto*& seldom = std::get<Rule::kSeldom>(std::tie(arrays...));
@@ -34,7 +74,6 @@ TOC_INLINE void apply_to_chunk(const Rule rule, int count, Values*... arrays) {
     std::fill_n(stand_in, count, 0);
     seldom = stand_in;
   }
-  // The narrow type makes the compiler interleave two vectors, which hides their long latencies.
   uint16_t needed[kChunk];
 #pragma omp simd
   for (int i = 0; i < count; ++i) {

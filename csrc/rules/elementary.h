@@ -24,13 +24,16 @@ inline constexpr float kLargest<Half> = 65504;
 template <>
 inline constexpr float kLargest<BFloat16> = 0x1.fep127F;
 
+template <class Real>
+using BitsOf = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+
 // `condition ? a : b`. Given several of those, GCC makes branches that it then cannot vectorise.
 template <class Real>
 TOC_INLINE Real choose(bool condition, Real a, std::type_identity_t<Real> b) {
 #ifdef __CUDA_ARCH__
   return condition ? a : b;
 #else
-  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  using Bits = BitsOf<Real>;
   const Bits mask = -static_cast<Bits>(condition);
   return bit_cast<Real>((bit_cast<Bits>(a) & mask) | (bit_cast<Bits>(b) & ~mask));
 #endif
@@ -57,13 +60,27 @@ TOC_INLINE Real limited(Real value, Real limit) {
     return value;
   }
 #endif
+#ifdef __CUDA_ARCH__
   return std::copysign(at_most(std::abs(value), limit), value);
+#else
+  return between(value, -limit, limit);
+#endif
 }
 
 // Turns an overflow into the largest finite number.
 template <class Real>
 TOC_INLINE Real saturated(Real value) {
+#ifdef __CUDA_ARCH__
   return limited(value, kLargest<Real>);
+#else
+  return bit_cast<Real>(bit_cast<BitsOf<Real>>(value) - (std::abs(value) == Real(INFINITY)));
+#endif
+}
+
+// The same, for storing as T.
+template <class T>
+TOC_INLINE RealOf<T> storable(RealOf<T> value) {
+  return kIs16Bit<T> ? limited(value, kLargest<T>) : saturated(value);
 }
 
 // Of a normal number, to one unit in the last place. A subnormal result may come out as zero.
@@ -81,7 +98,7 @@ TOC_INLINE Real reciprocal(Real value) {
 template <class Real>
 struct Format {
   static constexpr bool kSingle = std::is_same_v<Real, float>;
-  using Bits = std::conditional_t<kSingle, uint32_t, uint64_t>;
+  using Bits = BitsOf<Real>;
 
   static constexpr int kFractionBits = kSignificandBits<Real> - 1;
   static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
@@ -158,26 +175,33 @@ TOC_INLINE Real times_exp(Real x, Real t) {
   return x * root * root;
 }
 
+// log(x / 2^shift), for a positive normal x.
+template <class Real>
+TOC_INLINE Real log_of_normal(Real x, Real shift = 0) {
+  using F = Format<Real>;
+  using Bits = F::Bits;
+  // x = 2^twos · near_one, with near_one between 1/√2 and √2.
+  const auto low = bit_cast<Bits>(std::numbers::sqrt2_v<Real> / 2);
+  const Bits bits = bit_cast<Bits>(x) + (bit_cast<Bits>(Real(1)) - low);
+  const Real twos = bit_cast<Real>(bits >> F::kFractionBits | bit_cast<Bits>(F::kIntegers)) -
+                    (F::kIntegers + F::kBias + shift);
+  const auto near_one = bit_cast<Real>((bits & ((Bits{1} << F::kFractionBits) - 1)) + low);
+  const Real s = (near_one - 1) / (near_one + 1);
+  return twos * std::numbers::ln2_v<Real> +
+         2 * s * series<AtanhSeries, 0, F::kSingle ? 5 : 11>(s * s);
+}
+
 // Of a finite number that is at least 0. The error is a few units in the last place of the result
 // or of 1, whichever is larger.
 template <class Real>
 TOC_INLINE Real logarithm(Real x) {
   using F = Format<Real>;
-  using Bits = F::Bits;
 #ifdef __CUDA_ARCH__
   if constexpr (F::kSingle) return __fmul_rn(__log2f(x), std::numbers::ln2_v<float>);
 #endif
-  // x = 2^twos · near_one, with near_one between 1/√2 and √2.
   const bool subnormal = x < kLeastNormal<Real>;
-  const auto low = bit_cast<Bits>(std::numbers::sqrt2_v<Real> / 2);
-  const Bits bits =
-      bit_cast<Bits>(x * choose(subnormal, F::kIntegers, 1)) + (bit_cast<Bits>(Real(1)) - low);
-  const Real twos = bit_cast<Real>(bits >> F::kFractionBits | bit_cast<Bits>(F::kIntegers)) -
-                    (F::kIntegers + F::kBias + choose(subnormal, Real(F::kFractionBits), 0));
-  const auto near_one = bit_cast<Real>((bits & ((Bits{1} << F::kFractionBits) - 1)) + low);
-  const Real s = (near_one - 1) / (near_one + 1);
-  const Real result =
-      twos * std::numbers::ln2_v<Real> + 2 * s * series<AtanhSeries, 0, F::kSingle ? 5 : 11>(s * s);
+  const Real result = log_of_normal(x * choose(subnormal, F::kIntegers, 1),
+                                    choose(subnormal, Real(F::kFractionBits), 0));
   return choose(x > 0, result, x - Real(INFINITY));
 }
 

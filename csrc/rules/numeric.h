@@ -77,28 +77,39 @@ TOC_INLINE float widen(BFloat16 value) {
   return bit_cast<float>(static_cast<uint32_t>(value) << 16);
 }
 
-// The host conversions are free of branches so that the CPU loops around them vectorise.
+// The host conversions are free of branches so that the CPU loops around them vectorise. They also
+// stay in 32-bit lanes, and never compute with a subnormal float, which some processors do slowly.
 TOC_INLINE float widen(Half value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(static_cast<uint16_t>(value)));
 #else
-  const auto bits = static_cast<uint32_t>(value);
-  const uint32_t magnitude = bits & 0x7fffU;
-  const uint32_t rebias = magnitude >= 0x7c00U ? 224U << 23 : 112U << 23;
-  const float subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F;
-  const uint32_t result =
-      magnitude < 0x400U ? bit_cast<uint32_t>(subnormal) : (magnitude << 13) + rebias;
-  return bit_cast<float>(result | (bits & 0x8000U) << 16);
+  const auto bits = static_cast<uint32_t>(static_cast<int16_t>(value)) << 13;
+  // The largest exponent becomes a float's largest, so infinities and NaNs stay what they are.
+  const float normal = bit_cast<float>((bits & 0x0fffe000U) | 224U << 23) * 0x1p-112F;
+  // The lesser of the two exactly where the half is subnormal, and has no leading one.
+  const float subnormal = normal + normal - 0x1p-14F;
+  const float size = subnormal < normal ? subnormal : normal;
+  return bit_cast<float>(bit_cast<uint32_t>(size) | (bits & 0x80000000U));
 #endif
+}
+
+// In the upper 16 bits.
+TOC_INLINE uint32_t nearest_bfloat16(float value) {
+  const auto bits = bit_cast<uint32_t>(value);
+  return (bits + 0x7fffU + (bits >> 16 & 1U)) | (std::isnan(value) ? ~0U : 0U);
+}
+
+// Around this number, floats lie as far apart as halves do around `value`. So a sum rounds for us.
+TOC_INLINE float half_anchor(float value) {
+  const uint32_t exponent = bit_cast<uint32_t>(value) & 0x7f800000U;
+  return bit_cast<float>(at_least(exponent, bit_cast<uint32_t>(0x1p-14F)) + (13U << 23 | 1U << 22));
 }
 
 TOC_INLINE BFloat16 to_bfloat16(float value) {
 #ifdef __CUDA_ARCH__
   return BFloat16{__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 #else
-  const auto bits = bit_cast<uint32_t>(value);
-  const uint32_t rounded = (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
-  return static_cast<BFloat16>(std::isnan(value) ? 0x7fffU : rounded);
+  return static_cast<BFloat16>(nearest_bfloat16(value) >> 16);
 #endif
 }
 
@@ -107,14 +118,12 @@ TOC_INLINE Half to_half(float value) {
   return Half{__half_as_ushort(__float2half_rn(value))};
 #else
   const float size = std::abs(value);
-  const auto bits = bit_cast<uint32_t>(size);
-  const uint32_t normal = (bits - (112U << 23) + 0xfffU + (bits >> 13 & 1U)) >> 13;
-  // Beside 0.5 a float's spacing is 2^-24, that of the subnormal halves, so the sum rounds for us.
-  const uint32_t subnormal = bit_cast<uint32_t>(size + 0.5F) - bit_cast<uint32_t>(0.5F);
-  const uint32_t finite = size < 0x1p-14F ? subnormal : normal;
-  const uint32_t overflow = std::isnan(size) ? 0x7fffU : 0x7c00U;
+  const auto anchor = bit_cast<uint32_t>(half_anchor(value));
+  const uint32_t spacings = bit_cast<uint32_t>(size + bit_cast<float>(anchor)) - anchor;
+  const uint32_t finite = (anchor >> 13) - (126U << 10 | 1U << 9) + spacings;
+  const uint32_t nan = std::isnan(value) ? ~0U : 0U;
   const uint32_t sign = bit_cast<uint32_t>(value) >> 16 & 0x8000U;
-  return static_cast<Half>((size < 0x1p16F ? finite : overflow) | sign);
+  return static_cast<Half>(at_most(finite, 0x7c00U) | nan | sign);
 #endif
 }
 
@@ -130,6 +139,19 @@ TOC_INLINE T narrow(RealOf<T> value) {
   }
 }
 
+// widen(narrow<T>(value)), which the host does sooner without the 16 bits between. Where that
+// would overflow, this gives some number that T cannot hold.
+template <class T>
+TOC_INLINE RealOf<T> rounded_to(RealOf<T> value) {
+#ifndef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, Half>) return value + half_anchor(value) - half_anchor(value);
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return bit_cast<float>(nearest_bfloat16(value) & 0xffff0000U);
+  }
+#endif
+  return widen(narrow<T>(value));
+}
+
 // A 16-bit weight is the stored value plus a float32 compensation, which holds what rounding lost.
 template <class T>
 TOC_INLINE T load_weight(T stored) {
@@ -141,7 +163,7 @@ TOC_INLINE float load_weight(T stored, float compensation) {
   const float rounded = widen(stored);
   const float exact = rounded + compensation;
   // A compensation beyond half the spacing belongs to a weight that the user has since rewritten.
-  return widen(narrow<T>(exact)) == rounded ? exact : rounded;
+  return rounded_to<T>(exact) == rounded ? exact : rounded;
 }
 
 template <class T>
@@ -152,7 +174,7 @@ TOC_INLINE void store_weight(T value, T& stored) {
 template <class T>
 TOC_INLINE void store_weight(float value, T& stored, float& compensation) {
   stored = narrow<T>(value);
-  compensation = value - widen(stored);
+  compensation = value - rounded_to<T>(value);
 }
 
 // A hyperparameter given as a number or, so that a captured graph can follow it, in device memory.

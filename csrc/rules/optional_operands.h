@@ -14,7 +14,7 @@ struct Optional : Update<T> {};
 // at most one, and gives its position as kSeldom.
 //
 // The CPU computes both sides of every branch. So such a rule may also offer
-// `shortcut(operands...)`, which must do the same wherever `is_ordinary(operands...)` holds.
+// `shortcut(operands...)`, which does the same for ordinary elements, and returns false for others.
 template <class T>
 struct Seldom : Update<T> {};
 

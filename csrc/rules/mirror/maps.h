@@ -6,6 +6,13 @@
 
 namespace toc::mirror {
 
+// The result of a map's shortcut. Its conditions are joined with &, since && would not vectorise.
+template <class Real>
+struct Attempt {
+  Real x;
+  bool holds;
+};
+
 // x − lr·g
 template <class T>
 struct Euclidean {
@@ -13,7 +20,7 @@ struct Euclidean {
 
   TOC_INLINE explicit Euclidean(const Options<Real>& /*options*/) {}
 
-  TOC_INLINE Real operator()(Real x, Real move) const { return limited(x + move, kLargest<T>); }
+  TOC_INLINE Real operator()(Real x, Real move) const { return storable<T>(x + move); }
 };
 
 // x·exp(−lr·g·sign x). The size of x is clipped to the normal numbers, and the remainder is the
@@ -31,14 +38,13 @@ struct Entropy {
     return std::abs(x) == kLeast || std::abs(x) == kMost;
   }
 
-  // Cheap, and true only where x is not clipped before the step or after it.
-  static TOC_INLINE bool is_ordinary(Real x, Real move) {
+  // For an x that is not clipped before the step or after it.
+  static TOC_INLINE Attempt<Real> shortcut(Real x, Real move) {
     constexpr Real kMargin = 4096;  // Above exp(8).
-    const Real size = choose(x != 0, std::abs(x), 1);
-    return std::abs(move) < 8 && size > kLeast * kMargin && size < kMost / kMargin;
+    const Real size = std::abs(x);
+    const bool free = (size > kLeast * kMargin) & (size < kMost / kMargin);
+    return {x * exponential(outward(x, move)), bool((std::abs(move) < 8) & (free | (x == 0)))};
   }
-
-  static TOC_INLINE Real shortcut(Real x, Real move) { return x * exponential(outward(x, move)); }
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
     const Real exponent = outward(from.x, move) + from.remainder;
@@ -98,6 +104,21 @@ struct PNorm {
 
   static TOC_INLINE bool is_clipped(Real x) { return x == 0; }
 
+  // Far from the ends of the range nothing needs scaling: θ grows by the factor 1 + move / θ.
+  [[nodiscard]] TOC_INLINE Attempt<Real> shortcut(Real x, Real move) const {
+    constexpr Real kMostLog = 40;
+    const Real log_dual = power * log_of_normal(std::abs(x));
+    const Real ratio = std::copysign(exponential(-log_dual), x) * move;
+    const Real factor = 1 + ratio;
+    const Real rounded_away = ratio - (factor - 1);
+    const Real exponent = (log_of_normal(std::abs(factor)) + rounded_away / factor) * inverse_power;
+    const Real moved = x * std::copysign(exponential(exponent), factor);
+    // A factor of zero or infinity has made the exponent NaN.
+    const bool moderate = (std::abs(log_dual) < kMostLog) & (std::abs(exponent) < kMostLog);
+    const bool normal = (std::abs(x) > kLeastNormal<Real>) & (std::abs(moved) > kLeastNormal<Real>);
+    return {moved, bool(moderate & normal & (std::abs(moved) < kLargest<T>))};
+  }
+
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
     move = saturated(move + from.remainder);
     const Real log_dual = power * logarithm(std::abs(from.x));
@@ -110,7 +131,7 @@ struct PNorm {
     const Real log_growth = log_one_plus(dual_sign * move_sign * ratio);
     const Real exponent = (log_growth + choose(!dual_leads, log_move, 0)) * inverse_power;
     const Real moved = times_exp(choose(dual_leads, from.x, move_sign), exponent);
-    const Real x = choose(move == 0, from.x, limited(moved, kLargest<T>));
+    const Real x = choose(move == 0, from.x, storable<T>(moved));
     const bool underflows = std::abs(x) < kLeastNormal<Real>;
     if (kBranchesPay && !underflows) return {x, 0};
     return {choose(!underflows, x, 0),
@@ -138,7 +159,7 @@ struct ElasticNet {
     const Real above = moved + (offset - l1);
     const Real below = moved + (offset + l1);
     const Real x = choose(below < 0, below, choose(above < 0, Real(0), above));
-    return {limited(x, kLargest<T>), choose(x == 0, offset + moved, 0)};
+    return {storable<T>(x), choose(x == 0, offset + moved, 0)};
   }
 };
 

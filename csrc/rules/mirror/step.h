@@ -63,19 +63,13 @@ struct ClippedStep {
   }
 
   template <class... Compensation>
-  [[nodiscard]] TOC_INLINE bool is_ordinary(T param, T grad, Real buffer, const Real& /*remainder*/,
-                                            Compensation... compensation) const {
-    const Real x = descent.weight(param, compensation...);
-    const Real direction = descent.unguarded_direction(x, widen(grad), buffer);
-    return map.is_ordinary(x, descent.unguarded_move(direction));
-  }
-
-  template <class... Compensation>
-  TOC_INLINE void shortcut(T& param, T grad, Real& buffer, const Real& /*remainder*/,
+  TOC_INLINE bool shortcut(T& param, T grad, Real& buffer, const Real& /*remainder*/,
                            Compensation&... compensation) const {
     const Real x = descent.weight(param, compensation...);
     buffer = descent.unguarded_direction(x, widen(grad), buffer);
-    store_weight(map.shortcut(x, descent.unguarded_move(buffer)), param, compensation...);
+    auto [moved, holds] = map.shortcut(x, descent.unguarded_move(buffer));
+    store_weight(moved, param, compensation...);
+    return holds;
   }
 };
 
