@@ -14,6 +14,7 @@ inline Isa best_isa() {
       __builtin_cpu_supports("avx512dq")) {
     return Isa::kAvx512;
   }
+  // Every processor with these two also has F16C.
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? Isa::kAvx2
                                                                          : Isa::kBaseline;
 }
@@ -33,12 +34,15 @@ template <class Function>
 
 #endif
 
-template <class Function>
+// Without kWide it is compiled only once, for the baseline.
+template <bool kWide = true, class Function>
 void vectorised(const Function& function) {
 #ifdef __x86_64__
-  const Isa isa = best_isa();
-  if (isa == Isa::kAvx512) return run_avx512(function);
-  if (isa == Isa::kAvx2) return run_avx2(function);
+  if constexpr (kWide) {
+    const Isa isa = best_isa();
+    if (isa == Isa::kAvx512) return run_avx512(function);
+    if (isa == Isa::kAvx2) return run_avx2(function);
+  }
 #endif
   function();
 }

@@ -47,7 +47,7 @@ void reduce_elements(const Context& context, const typename Rule::Options& optio
   constexpr int kLanes = cpu::Lanes<Rule>::kCount;
   const cpu::Shares shares(batch);
   Vector<std::array<double, Rule::kTotals>> of_share(shares.count());
-  cpu::for_each_share(context, shares.count(), [&](int64_t share) {
+  cpu::for_each_share<!Rule::kIsRare>(context, shares.count(), [&](int64_t share) {
     cpu::Lanes<Rule> lanes;
     shares.for_each_range(
         share, [](const Task<Rule>&) { return cpu::kChunk; },

@@ -1,4 +1,5 @@
-// The CPU launchers of sparse rules. One thread takes a whole row, and sums its lookups in order.
+// The CPU launchers of sparse rules. One thread takes a whole row. Others help to sum a popular
+// one.
 #pragma once
 
 #include "launch/sparse_rows.h"
@@ -17,6 +18,9 @@ namespace toc::sparse {
 inline constexpr int kPrefetchEntries = 8;
 inline constexpr int64_t kPrefetchBytes = 256;
 inline constexpr int64_t kLineBytes = 64;
+
+// Fewer lookups would not repay the memory of their sum.
+inline constexpr int kLeastSummedAhead = 16;
 
 // Every function that only prefetches must be inlined: GCC drops a call that it finds has no
 // effect.
@@ -113,23 +117,50 @@ void read_lookup(const Gradient& gradient, int entry, int64_t column, int count,
   }
 }
 
-// Updates the rows whose runs begin within the entries from `first` to before `last`.
-template <class Rule>
-void update_runs(const typename Rule::Options& options, const TableStep& step, int first,
-                 int last) {
+// Some consecutive entries of a table. The shares of a table follow each other.
+template <class Real>
+struct Share {
+  const TableStep* step;
+  int first;
+  int last;
+  Real* sums = nullptr;  // Of its lookups, if all of them continue a run from an earlier share.
+};
+
+template <class T>
+void sum_ahead(const Share<RealOf<T>>& share) {
+  const Gradient& gradient = share.step->gradient;
+  const int64_t width = share.step->table.width;
+  std::fill_n(share.sums, width, 0);
+  for (int entry = share.first; entry < share.last; ++entry) {
+    const int ahead = std::min(entry + kPrefetchEntries, share.last - 1);
+    prefetch_row<T>(gradient.rows, gradient.entries.position(ahead), width);
+    read_lookup<T>(gradient, entry, 0, static_cast<int>(width),
+                   [sums = share.sums](int i, RealOf<T> value) { sums[i] += value; });
+  }
+}
+
+// Updates the rows whose runs begin within the share.
+template <class Rule, class Real>
+void update_runs(const typename Rule::Options& options, const Share<Real>& share) {
   using T = Rule::Stored;
-  using Real = RealOf<T>;
+  const TableStep& step = *share.step;
   const Gradient& gradient = step.gradient;
   const Entries& entries = gradient.entries;
   const RowUpdate<Rule> update(options, step.table);
   alignas(kLineBytes) Real sums[cpu::kChunk];
 
-  for (int begin = first; begin < last; ++begin) {
+  for (int begin = share.first; begin < share.last; ++begin) {
     if (!entries.begins_run(begin)) continue;
     const int64_t row = entries.row(begin);
     const int end = entries.end_of_run(begin);
     update(row, 1, step.table.log.touch<Real>(row), [&](int64_t column, int count) {
+      const Share<Real>* own = &share;
       for (int entry = begin; entry < end; ++entry) {
+        if (entry == own->last && (++own)->sums != nullptr) {
+          for (int i = 0; i < count; ++i) sums[i] += own->sums[column + i];
+          entry = own->last - 1;
+          continue;
+        }
         if (column == 0) update.prefetch(gradient, entry + kPrefetchEntries);
         // To zero the sums first would stall the loads that follow.
         read_lookup<T>(gradient, entry, column, count, [&](int i, Real value) {
@@ -143,23 +174,33 @@ void update_runs(const typename Rule::Options& options, const TableStep& step, i
 
 template <class Rule>
 void update_touched_rows(const Context& context, const typename Rule::Options& options,
-                         std::span<const TableStep> steps, const Allocate& /*allocate*/) {
-  struct Share {
-    const TableStep* step;
-    int first;
-    int last;
-  };
-  Vector<Share> shares;
+                         std::span<const TableStep> steps, const Allocate& allocate) {
+  using Real = RealOf<typename Rule::Stored>;
+  Vector<Share<Real>> shares;
+  Vector<size_t> inner;
+  int64_t inner_width = 0;
   for (const TableStep& step : steps) {
-    const int size = step.gradient.entries.size();
+    const Entries& entries = step.gradient.entries;
     const auto length = static_cast<int>(share_length(step.table));
-    for (int first = 0; first < size; first += length) {
-      shares.push_back({&step, first, std::min(first + length, size)});
+    for (int first = 0; first < entries.size(); first += length) {
+      const int last = std::min(first + length, entries.size());
+      if (first > 0 && length >= kLeastSummedAhead && !entries.is_padding(first) &&
+          entries.key(first - 1) == entries.key(last - 1)) {
+        inner.push_back(shares.size());
+        inner_width += step.table.width;
+      }
+      shares.push_back({&step, first, last});
     }
   }
-  share_out(context, std::ssize(shares), [&](int64_t i) {
-    update_runs<Rule>(options, *shares[i].step, shares[i].first, shares[i].last);
-  });
+  if (inner_width > 0) {
+    Real* sums = array_of<Real>(allocate, inner_width);
+    for (const size_t i : inner) {
+      shares[i].sums = std::exchange(sums, sums + shares[i].step->table.width);
+    }
+    share_out(context, std::ssize(inner),
+              [&](int64_t i) { sum_ahead<typename Rule::Stored>(shares[inner[i]]); });
+  }
+  share_out(context, std::ssize(shares), [&](int64_t i) { update_runs<Rule>(options, shares[i]); });
   for (const TableStep& step : steps) {
     step.table.log.advance();
     Increment({}, {})(*step.counter);

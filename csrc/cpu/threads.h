@@ -12,12 +12,12 @@ namespace toc::cpu {
 inline constexpr int64_t kShare = 1 << 15;
 
 // Calls `function(share)` for each share, on the framework's threads.
-template <class Function>
+template <bool kWide = true, class Function>
 void for_each_share(const Context& context, int64_t shares, Function function) {
   context.parallel_for(
       shares,
       [](int64_t begin, int64_t end, void* argument) {
-        vectorised([&] {
+        vectorised<kWide>([&] {
           for (int64_t share = begin; share < end; ++share)
             (*static_cast<Function*>(argument))(share);
         });

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/table.cuh"
+#include "cuda/wide.cuh"
 #include "rules/optional_operands.h"
 
 namespace toc::cuda {
@@ -14,9 +15,7 @@ namespace toc::cuda {
 template <class Kind, int kWidth>
 struct Pack {
   using Value = Kind::Value;
-  struct alignas(sizeof(Value) * kWidth) Wide {
-    Value values[kWidth];
-  };
+  using Wide = cuda::Wide<Value, kWidth>;
 
   Wide vector{};
 

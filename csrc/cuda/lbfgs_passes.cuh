@@ -1,6 +1,7 @@
 // One thread's part in each of the two passes over the history.
 #pragma once
 
+#include "cuda/wide.cuh"
 #include "launch/lbfgs.h"
 
 namespace toc::lbfgs {
@@ -9,9 +10,7 @@ template <class Real>
 constexpr int kWidth = 16 / sizeof(Real);
 
 template <class T, class Real>
-struct alignas(sizeof(T) * kWidth<Real>) Packed {
-  T values[kWidth<Real>];
-};
+using Packed = cuda::Wide<T, kWidth<Real>>;
 
 template <class Real, class T>
 __device__ Packed<T, Real>& pack_at(T* vector, int64_t pack) {

@@ -21,7 +21,7 @@ struct Pack<Optional<T>, kWidth> : Pack<Write<T>, kWidth> {
 
   __device__ void fetch(const void* memory, int64_t offset, int64_t stride, int count) {
     const Pack<Read<T>, kWidth> read(Nothing{}, Nothing{}, memory, offset, stride, count);
-    this->vector = bit_cast<typename Written::Wide>(read.vector);
+    this->vector = read.vector;
   }
 
   __device__ void store(void* memory, int64_t offset, int64_t stride, int count) const {

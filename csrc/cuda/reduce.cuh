@@ -41,7 +41,7 @@ struct ThreadTotals {
   using Real = Rule::Maximum;
 
   double sums[Rule::kSums] = {};
-  Real maxima[Rule::kTotals - Rule::kSums] = {};
+  Real maxima[std::max(Rule::kTotals - Rule::kSums, 1)] = {};
 
   __device__ void add(int index, double value) { sums[index] += value; }
   __device__ void raise(int index, Real value) {
@@ -62,9 +62,10 @@ struct ThreadTotals {
   }
 };
 
-// With more operands than this, the registers of three blocks would spill.
+// With more operands than this, or wider ones, the registers of three blocks would spill.
 template <class Rule>
-inline constexpr int kResidentBlocks = Rule::Operands::kCount > 8 ? 2 : 3;
+inline constexpr int kResidentBlocks =
+    Rule::Operands::kCount * sizeof(typename Rule::Maximum) > 32 ? 2 : 3;
 
 template <class Rule, size_t kBytes>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Rule>)

@@ -8,18 +8,14 @@
 
 #include "cuda/prefetch.cuh"
 #include "cuda/row_cursor.cuh"
+#include "cuda/wide.cuh"
 
 namespace toc::cuda {
 
 extern __shared__ __align__(32) char item_memory[];
 
 template <class Value>
-struct alignas(sizeof(Value) * kRowPack) Wide {
-  Value values[kRowPack];
-
-  __device__ Value& operator[](int i) { return values[i]; }
-  __device__ Value operator[](int i) const { return values[i]; }
-};
+using RowPack = Wide<Value, kRowPack>;
 
 template <class T>
 class RowAccess {
@@ -33,16 +29,16 @@ class RowAccess {
     locate_row(task, dims, row, row_starts_);
   }
 
-  static __device__ Wide<Real>& weights(int pack) {
-    return reinterpret_cast<Wide<Real>*>(item_memory)[2 * pack * kThreads + threadIdx.x];
+  static __device__ RowPack<Real>& weights(int pack) {
+    return reinterpret_cast<RowPack<Real>*>(item_memory)[2 * pack * kThreads + threadIdx.x];
   }
-  static __device__ Wide<Real>& moves(int pack) { return (&weights(pack))[kThreads]; }
+  static __device__ RowPack<Real>& moves(int pack) { return (&weights(pack))[kThreads]; }
 
   // The operands arrive where their items will lie. Two 16-bit packs fit in the place of one.
-  static __device__ Wide<T>& staged_params(int pack) {
-    return reinterpret_cast<Wide<T>&>(weights(pack));
+  static __device__ RowPack<T>& staged_params(int pack) {
+    return reinterpret_cast<RowPack<T>&>(weights(pack));
   }
-  static __device__ Wide<T>& staged_grads(int pack) {
+  static __device__ RowPack<T>& staged_grads(int pack) {
     return (&staged_params(pack))[kIs16Bit<T> ? 1 : kThreads];
   }
 
@@ -77,17 +73,18 @@ class RowAccess {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Wide<Real> read(const Cursor<Real>& from) const {
-    if (wide_) return *reinterpret_cast<Wide<Real>*>(from.data);
-    Wide<Real> values{};
+  [[nodiscard]] __device__ __forceinline__ RowPack<Real> read(const Cursor<Real>& from) const {
+    if (wide_) return *reinterpret_cast<RowPack<Real>*>(from.data);
+    RowPack<Real> values{};
     from.for_each_element([&](int i, Real value) { values[i] = value; });
     return values;
   }
 
   template <class Value>
-  __device__ __forceinline__ void write(const Cursor<Value>& to, const Wide<Value>& values) const {
+  __device__ __forceinline__ void write(const Cursor<Value>& to,
+                                        const RowPack<Value>& values) const {
     if (wide_) {
-      *reinterpret_cast<Wide<Value>*>(to.data) = values;
+      *reinterpret_cast<RowPack<Value>*>(to.data) = values;
     } else {
       to.for_each_element([&](int i, Value& value) { value = values[i]; });
     }
@@ -120,7 +117,7 @@ class RowAccess {
   }
 
   template <class Value>
-  __device__ __forceinline__ void stage(Rows::Role role, Wide<Value>* to) const {
+  __device__ __forceinline__ void stage(Rows::Role role, RowPack<Value>* to) const {
     const auto for_each_cursor = [&](const auto& copy) {
 #pragma unroll 1
       for (auto from = cursor<Value>(role, 0); from.left > 0; from.advance()) {
@@ -130,7 +127,7 @@ class RowAccess {
     };
     if (wide_) {
       for_each_cursor(
-          [&](auto from) { copy_async(to, reinterpret_cast<Wide<Value>*>(from.data)); });
+          [&](auto from) { copy_async(to, reinterpret_cast<RowPack<Value>*>(from.data)); });
     } else {
       for_each_cursor([&](auto from) {
         from.for_each_element([&](int i, Value& value) { copy_async(&(*to)[i], &value); });

@@ -35,9 +35,9 @@ class RowItems {
     if constexpr (!kIs16Bit<T>) {
 #pragma unroll 1
       for (; !has_buffer && (pack + 1) * kRowPack <= count; ++pack) {
-        const Wide<Real> x = Access::weights(pack);
+        const RowPack<Real> x = Access::weights(pack);
         if (!solver_.is_ordinary(least_of(x))) break;
-        Wide<Real> move = Access::moves(pack);
+        RowPack<Real> move = Access::moves(pack);
         for_each_slot([&](int i) {
           move[i] = storage_.descent.move(storage_.descent.direction(x[i], move[i], 0));
         });
@@ -74,9 +74,9 @@ class RowItems {
     auto to = access_.template cursor<T>(Rows::kParam, 0);
     auto kept = access_.template cursor<Real>(kIs16Bit<T> ? Rows::kCompensation : Rows::kParam, 0);
     for_each_pack([&](int pack) {
-      const Wide<Real> x = Access::weights(pack);
-      const Wide<Real> move = Access::moves(pack);
-      Wide<Real> results;
+      const RowPack<Real> x = Access::weights(pack);
+      const RowPack<Real> move = Access::moves(pack);
+      RowPack<Real> results;
       for_each_slot([&](int i) { results[i] = solver_.share(row, {x[i], move[i]}); });
       if constexpr (Solver::kClips) {
         if (!has_clipped_ && least_of(results) >= row.least_share) {
@@ -87,8 +87,8 @@ class RowItems {
       } else {
         for_each_slot([&](int i) { results[i] = solver_.result(row, results[i]); });
       }
-      Wide<T> params;
-      Wide<Real> compensations;
+      RowPack<T> params;
+      RowPack<Real> compensations;
       for_each_slot([&](int i) { storage_.store(results[i], params[i], compensations[i]); });
       access_.write(to, params);
       to.advance();
@@ -98,20 +98,20 @@ class RowItems {
   }
 
  private:
-  static __device__ Real least_of(const Wide<Real>& values) {
+  static __device__ Real least_of(const RowPack<Real>& values) {
     return fmin(fmin(values[0], values[1]), fmin(values[2], values[3]));
   }
 
   // From the operands that were staged.
   __device__ __forceinline__ void make_items(int pack, const Cursor<Real>& buffer, bool has_buffer,
                                              bool needs_grad) {
-    const Wide<T> params = Access::staged_params(pack);
-    const Wide<T> grads = Access::staged_grads(pack);
-    const Wide<Real> compensations = Access::moves(pack);
-    Wide<Real> x;
+    const RowPack<T> params = Access::staged_params(pack);
+    const RowPack<T> grads = Access::staged_grads(pack);
+    const RowPack<Real> compensations = Access::moves(pack);
+    RowPack<Real> x;
     for_each_slot([&](int i) { x[i] = storage_.weight(params[i], compensations[i]); });
 
-    Wide<Real> directions = has_buffer ? access_.read(buffer) : Wide<Real>{};
+    RowPack<Real> directions = has_buffer ? access_.read(buffer) : RowPack<Real>{};
     if (needs_grad) {
       for_each_slot([&](int i) {
         directions[i] = storage_.descent.direction(x[i], widen(grads[i]), directions[i]);
@@ -119,15 +119,16 @@ class RowItems {
       if (has_buffer) access_.write(buffer, directions);
     }
 
-    Wide<Real> remainders{};
+    RowPack<Real> remainders{};
     if (any_slot([&](int i) { return solver_.is_clipped(x[i]); })) {
       if (!has_clipped_) access_.prefetch(Rows::kRemainder);
       has_clipped_ = true;
-      const Wide<Real> saved = access_.read(access_.template cursor<Real>(Rows::kRemainder, pack));
+      const RowPack<Real> saved =
+          access_.read(access_.template cursor<Real>(Rows::kRemainder, pack));
       for_each_slot([&](int i) { remainders[i] = solver_.is_clipped(x[i]) ? saved[i] : 0; });
     }
 
-    Wide<Real> move;
+    RowPack<Real> move;
     for_each_slot([&](int i) {
       const Item item = solver_.item({x[i], remainders[i]}, storage_.descent.move(directions[i]));
       x[i] = item.x;
@@ -139,15 +140,15 @@ class RowItems {
 
   // Turns shares into results, and writes the remainders if the pack has a use for them.
   __device__ __forceinline__ void settle(const Solver::Row& row, int pack,
-                                         Wide<Real>& results) const {
-    const Wide<Real> x = Access::weights(pack);
+                                         RowPack<Real>& results) const {
+    const RowPack<Real> x = Access::weights(pack);
     for_each_slot([&](int i) { results[i] = solver_.result(row, results[i]); });
     if (!any_slot(
             [&](int i) { return (results[i] == 0 && x[i] != 0) || solver_.is_clipped(x[i]); })) {
       return;
     }
-    const Wide<Real> move = Access::moves(pack);
-    Wide<Real> remainders;
+    const RowPack<Real> move = Access::moves(pack);
+    RowPack<Real> remainders;
     for_each_slot([&](int i) {
       const auto point = solver_.settle(row, {x[i], move[i]}, results[i]);
       results[i] = point.x;
@@ -165,8 +166,8 @@ class RowItems {
   template <class Function>
   __device__ __forceinline__ void for_each_item(const Function& function) const {
     for_each_pack([&](int pack) {
-      const Wide<Real> x = Access::weights(pack);
-      const Wide<Real> move = Access::moves(pack);
+      const RowPack<Real> x = Access::weights(pack);
+      const RowPack<Real> move = Access::moves(pack);
       for_each_slot([&](int i) { function(Item{x[i], move[i]}); });
     });
   }

@@ -17,9 +17,7 @@ struct Strip {
   static constexpr int kColumns = kWidth * kWarp;
 
   template <class Value>
-  struct alignas(sizeof(Value) * kWidth) Pack {
-    Value values[kWidth];
-  };
+  using Pack = Wide<Value, kWidth>;
 
   static __device__ int column(int i) {
     const int lane = threadIdx.x % kWarp;

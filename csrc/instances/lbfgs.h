@@ -4,15 +4,11 @@
 #include "rules/lbfgs/vectors.h"
 
 // L-BFGS keeps its vectors in float64 if any parameter is.
-#define TOC_LBFGS_REDUCE(...)                                                \
-  template void reduce_elements(const Context&, const lbfgs::VectorOptions&, \
-                                const Batch<__VA_ARGS__>&, Partials&);
-
 #define TOC_LBFGS_RULES(T, Real)                                \
   TOC_INSTANTIATE(for_each_element, lbfgs::Move<T, Real>)       \
   TOC_INSTANTIATE(for_each_element, lbfgs::MoveWithin<T, Real>) \
-  TOC_LBFGS_REDUCE(lbfgs::MeasureTrial<T, Real>)                \
-  TOC_LBFGS_REDUCE(lbfgs::MeasureWithin<T, Real>)
+  TOC_INSTANTIATE_REDUCTION(lbfgs::MeasureTrial<T, Real>)       \
+  TOC_INSTANTIATE_REDUCTION(lbfgs::MeasureWithin<T, Real>)
 
 namespace toc {
 

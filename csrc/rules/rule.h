@@ -8,7 +8,8 @@
 //
 // A rule that reduces also has kTotals results: kSums sums, then maxima of type Maximum, from 0.
 // Its operator() takes a last argument, on which it calls add(index, value) and raise(index,
-// value).
+// value). With kIsRare, the CPU does without wide vectors, which saves most of the time to compile
+// it.
 #pragma once
 
 #include <cstddef>

@@ -99,7 +99,7 @@ def _gains_from_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, records:
         return False
     device = "cuda" if weight.is_cuda else "cpu"
     return (
-        weight.numel() >= (owners.LEAST_FACTORED[device] if records else 1)
+        (owners.is_worth_factors(weight) if records else weight.numel() > 0)
         and x.numel() <= MOST_ROWS * weight.size(1)
         and _is_plain_like(x, weight)
         and (bias is None or _is_plain_like(bias, weight))

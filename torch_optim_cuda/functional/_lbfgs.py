@@ -3,8 +3,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._lbfgs_solver import Solver, real_count, vector_dtype
+from .. import _ops
 from .._tensors import STATE_DTYPE, check_like
+
+_op = _ops.in_place("two_loop_")
 
 
 def lbfgs_direction(
@@ -13,8 +15,7 @@ def lbfgs_direction(
     """The L-BFGS direction −H·grad, with H₀ = sᵀy / yᵀy from the newest pair.
 
     `steps` (s) and `changes` (y) have the gradient's shape and come oldest first. A pair without
-    positive curvature is skipped. Nothing is changed in place. Each call builds the pairs' Gram
-    matrices, so its cost grows with the square of their number; `LBFGS` keeps them instead.
+    positive curvature is skipped. Nothing is changed in place. The sums are in float64.
 
     >>> g, s, y = (torch.full((4,), value) for value in (0.5, 0.1, 0.2))
     >>> lbfgs_direction(g, [s], [y])
@@ -26,14 +27,12 @@ def lbfgs_direction(
         raise ValueError(
             f"lbfgs_direction: there are {len(steps)} steps but {len(changes)} changes"
         )
-    dtype, length = vector_dtype([grad]), real_count(grad)
-    solver = Solver.create(length, max(len(steps), 1), dtype, dtype, grad.device)
-    for index in range(len(steps)):
-        check_like("lbfgs_direction", f"step of pair {index}", steps[index], grad, "grad")
-        check_like("lbfgs_direction", f"change of pair {index}", changes[index], grad, "grad")
-        solver.add_pair(steps[index], changes[index])
-    solver.add_pair(torch.zeros_like(grad), grad)
-    direction = solver.direction[:length].clone()
-    if grad.is_complex():
-        direction = torch.view_as_complex(direction.view(-1, 2))
-    return direction.view(grad.shape).to(grad.dtype)
+    for index, pair in enumerate(zip(steps, changes, strict=True)):
+        for what, vector in zip(("step", "change"), pair, strict=True):
+            check_like("lbfgs_direction", f"{what} of pair {index}", vector, grad, "grad")
+    dtype = STATE_DTYPE[grad.dtype]
+    pairs = [[v if dtype == v.dtype else v.to(dtype) for v in part] for part in (steps, changes)]
+    direction = grad.detach().to(torch.promote_types(dtype, torch.float64), copy=True).neg_()
+    scalars = grad.new_zeros(len(steps) + 1, 2, dtype=torch.float64)
+    _op([direction, scalars], *pairs)
+    return direction.to(grad.dtype)

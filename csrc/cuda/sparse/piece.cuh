@@ -1,6 +1,7 @@
 // The elements of a row that one thread takes: as many as make 16 bytes of state.
 #pragma once
 
+#include "cuda/wide.cuh"
 #include "launch/sparse_rows.h"
 
 namespace toc::sparse {
@@ -13,9 +14,7 @@ class Piece {
   static constexpr int kWidth = 16 / sizeof(Real);
 
   template <class T>
-  struct alignas(sizeof(T) * kWidth) Values {
-    T lanes[kWidth];
-  };
+  using Values = cuda::Wide<T, kWidth>;
 
   static TOC_INLINE int64_t per_row(int64_t width) { return ceil_div(width, kWidth); }
 
@@ -33,8 +32,7 @@ class Piece {
       return reinterpret_cast<const Values<T>*>(rows.at<T>(row))[index_];
     } else {
       Values<T> values{};
-      for_each_column(
-          [&](int lane, int64_t column) { values.lanes[lane] = *rows.at<T>(row, column); });
+      for_each_column([&](int lane, int64_t column) { values[lane] = *rows.at<T>(row, column); });
       return values;
     }
   }
@@ -44,8 +42,7 @@ class Piece {
     if constexpr (kVector) {
       reinterpret_cast<Values<T>*>(rows.at<T>(row))[index_] = values;
     } else {
-      for_each_column(
-          [&](int lane, int64_t column) { *rows.at<T>(row, column) = values.lanes[lane]; });
+      for_each_column([&](int lane, int64_t column) { *rows.at<T>(row, column) = values[lane]; });
     }
   }
 

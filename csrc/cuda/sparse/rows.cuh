@@ -50,8 +50,7 @@ struct Operands<Rule, std::index_sequence<kIndex...>> {
       const auto grads = gradients();
       const Rule rule(options, {});
 #pragma unroll
-      for (int i = 0; i < Piece<Real, kVector>::kWidth; ++i)
-        rule(missed, grads.lanes[i], values.lanes[i]...);
+      for (int i = 0; i < Piece<Real, kVector>::kWidth; ++i) rule(missed, grads[i], values[i]...);
       (piece.store(table.operands[kIndex], row, values), ...);
     }(piece.template load<Value<kIndex>>(table.operands[kIndex], row)...);
   }

@@ -105,15 +105,14 @@ class RunSum {
       for (int i = 0; i < kAtOnce; ++i) {
         Values<Real> terms;
 #pragma unroll
-        for (int lane = 0; lane < kWidth; ++lane) terms.lanes[lane] = widen(pieces[i].lanes[lane]);
+        for (int lane = 0; lane < kWidth; ++lane) terms[lane] = widen(pieces[i][lane]);
         if (are_lookups && lookups.has_counts()) {
           const auto divisor = static_cast<Real>(lookups.counts[numbers[i]]);
 #pragma unroll
           for (Real& term : terms.lanes) term /= divisor;
         }
 #pragma unroll
-        for (int lane = 0; lane < kWidth; ++lane)
-          total.lanes[lane] += done + i < count ? terms.lanes[lane] : 0;
+        for (int lane = 0; lane < kWidth; ++lane) total[lane] += done + i < count ? terms[lane] : 0;
       }
     }
   }

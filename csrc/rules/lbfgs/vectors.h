@@ -125,6 +125,7 @@ using TrialOperands =
 template <class T, class Real>
 struct MeasureTrial : Measures {
   using Maximum = Real;
+  static constexpr bool kIsRare = sizeof(Real) > sizeof(RealOf<T>);  // Beside float64 parameters.
   using Operands = TrialOperands<T, Real>;
   using Options = VectorOptions;
   using PerTensor = Nothing;
