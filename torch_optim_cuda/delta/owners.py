@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 # Below so many weights, autograd's own nodes take less of the host's time than the factors save.
-LEAST_FACTORED = {"cpu": 2**18, "cuda": 2**25}
+LEAST_FACTORED = {"cpu": 2**18, "cuda": 2**24}
 
 # An attribute on the weight would be pickled with it, and would outlive the optimizer.
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
