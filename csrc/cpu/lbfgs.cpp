@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/threads.h"
+#include "cpu/widen.h"
 
 namespace toc::lbfgs {
 namespace {
@@ -126,23 +127,24 @@ class Passes {
       y_new[i] = widen(to_history<Stored>(gradient[i], previous[i], inverse_scale));
     }
     for (int age = 0; age < count; ++age, products += kProductCount) {
-      const Stored* s = pair(age) + first;
-      const Stored* y = s + vectors_.length;
-      double sg = 0;
-      double yg = 0;
-      double sy = 0;
-      double yy = 0;
+      const Stored* run = pair(age) + first;
+      cpu::for_each_run(run, run + vectors_.length, width, [&](int at, int size, auto* s, auto* y) {
+        double sg = 0;
+        double yg = 0;
+        double sy = 0;
+        double yy = 0;
 #pragma omp simd reduction(+ : sg, yg, sy, yy)
-      for (int i = 0; i < width; ++i) {
-        sg += widen(s[i]) * g[i];
-        yg += widen(y[i]) * g[i];
-        sy += widen(s[i]) * y_new[i];
-        yy += widen(y[i]) * y_new[i];
-      }
-      products[kSg] += sg;
-      products[kYg] += yg;
-      products[kSyNew] += sy;
-      products[kYyNew] += yy;
+        for (int i = 0; i < size; ++i) {
+          sg += widen(s[i]) * g[at + i];
+          yg += widen(y[i]) * g[at + i];
+          sy += widen(s[i]) * y_new[at + i];
+          yy += widen(y[i]) * y_new[at + i];
+        }
+        products[kSg] += sg;
+        products[kYg] += yg;
+        products[kSyNew] += sy;
+        products[kYyNew] += yy;
+      });
     }
   }
 
@@ -153,11 +155,12 @@ class Passes {
 #pragma omp simd
     for (int i = 0; i < width; ++i) sum[i] = -gamma * gradient[i];
     for (int age = 0; age < pair_count(); ++age) {
-      const Stored* s = pair(age) + first;
-      const Stored* y = s + vectors_.length;
+      const Stored* run = pair(age) + first;
       const Term term = problem_.gram.terms[age];
+      cpu::for_each_run(run, run + vectors_.length, width, [&](int at, int size, auto* s, auto* y) {
 #pragma omp simd
-      for (int i = 0; i < width; ++i) sum[i] += term.s * widen(s[i]) + term.y * widen(y[i]);
+        for (int i = 0; i < size; ++i) sum[at + i] += term.s * widen(s[i]) + term.y * widen(y[i]);
+      });
     }
     Real* direction = vectors_.get(0, kDirection) + first;
 #pragma omp simd

@@ -324,8 +324,9 @@ struct Machine {
   }
 
   TOC_INLINE void add_pair(const Settings& settings, const double* measures) {
-    const double sizes = std::sqrt(measures[kSs]) * std::sqrt(measures[kYy]);
-    if (!(measures[kSy] > (settings.follows_torch() ? 1e-10 : 1e-15 * sizes))) return;
+    const double sy = measures[kSy];
+    if (!(settings.follows_torch() ? sy > 1e-10 : has_curvature(sy, measures[kSs], measures[kYy])))
+      return;
     new_pair = y_weight = 1;
     scale_pair(measures);
     if (pair_count(settings.capacity) < settings.capacity) {

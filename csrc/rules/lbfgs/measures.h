@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "rules/numeric.h"
+
 namespace toc::lbfgs {
 
 enum Measure : uint8_t {
@@ -34,5 +36,10 @@ struct Measures {
   static constexpr int kTotals = kMeasureCount;
   static constexpr int kSums = kGradMax;
 };
+
+// Whether a pair's curvature stands out from the rounding of its products.
+TOC_INLINE bool has_curvature(double sy, double ss, double yy) {
+  return sy > 1e-15 * std::sqrt(ss) * std::sqrt(yy);
+}
 
 }  // namespace toc::lbfgs

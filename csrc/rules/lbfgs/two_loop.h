@@ -7,14 +7,10 @@
 // Each pass over q makes one of these updates and takes the products for the next.
 #pragma once
 
+#include "rules/lbfgs/measures.h"
 #include "rules/rule.h"
 
 namespace toc::two_loop {
-
-// Whether a pair's curvature stands out from the rounding of its products.
-TOC_INLINE bool has_curvature(double sy, double ss, double yy) {
-  return sy > 1e-15 * std::sqrt(ss) * std::sqrt(yy);
-}
 
 struct Products {
   enum : uint8_t { kAq, kAb, kAa, kBb, kSums };
@@ -84,7 +80,7 @@ struct Weigh : Products {
     }
     Pair& pair = *o.pair;
     if (o.first_loop) {
-      const bool kept = has_curvature(sums[kAb], sums[kAa], sums[kBb]);
+      const bool kept = lbfgs::has_curvature(sums[kAb], sums[kAa], sums[kBb]);
       pair = kept ? Pair{sums[kAq] / sums[kAb], sums[kAb]} : Pair{};
       if (kept && *o.gamma == 0) *o.gamma = sums[kAb] / sums[kBb];
       result = -pair.alpha;
