@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 import torch_optim_cuda as toc
 from benchmarks.contest import Build, Grouping, compensations, in_graph, interfaces, zero_state
 from benchmarks.tables import Row, distinct, number, pivot
-from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
+from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds, with_peak_memory
 
 SIDES = {"cuda": 8192, "cpu": 4096}
 LR = 1e-6
@@ -72,28 +72,42 @@ def training_step(model: nn.Module, kind: Callable, x: Tensor) -> Step:
     return step
 
 
+def networks(widths: list[int], device: str, dtype: torch.dtype) -> dict[str, nn.Module]:
+    ours = nn.Sequential(*(toc.nn.DeltaLinear(*s, device=device) for s in pairwise(widths)))
+    plain = nn.Sequential()
+    for layer in ours:
+        plain.extend([nn.Linear(layer.in_features, layer.out_features, device=device), nn.Tanh()])
+        plain[-2].load_state_dict(layer.state_dict())
+    return {"ours": ours.to(dtype), "torch": plain.to(dtype)}
+
+
+def check_first_step(widths: list[int], x: Tensor) -> None:
+    ours, plain = networks(widths, x.device, x.dtype).values()
+    training_step(ours, partial(toc.DeltaRule, lr=10, factored="always"), x)()
+    training_step(plain.double(), partial(torch.optim.SGD, lr=10), x.double())()
+    for found, expected in zip(ours.parameters(), plain.parameters(), strict=True):
+        assert (found - expected).norm() < max(torch.finfo(x.dtype).eps * 4, 1e-5) * expected.norm()
+
+
 def whole_steps(
     device: str, widths: list[int], rows: int, workload: str, dtype: torch.dtype = torch.float32
 ) -> Iterator[Row]:
-    shapes = list(pairwise(widths))
-    contenders = {
-        "ours": (lambda *s: [toc.nn.DeltaLinear(*s, device=device)], partial(toc.DeltaRule, lr=LR)),
-        "torch": (lambda *s: [nn.Linear(*s, device=device), nn.Tanh()], sgd),
-    }
-    for contender, (layers, kind) in contenders.items():
+    x = torch.randn(rows, widths[0], device=device, dtype=dtype)
+    check_first_step(widths, x)
+    rule = partial(toc.DeltaRule, lr=LR)
+    kinds = {"ours": (rule, partial(rule, factored="always")), "torch": (sgd, sgd)}
+    for contender, model in networks(widths, device, dtype).items():
         row = {"part": "Whole step", "workload": workload, "contender": contender}
-        model = nn.Sequential(*(layer for shape in shapes for layer in layers(*shape))).to(dtype)
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        step = training_step(model, kind, torch.randn(rows, widths[0], device=device, dtype=dtype))
-        row["us"] = microseconds(step, device)
+        eager, graphed = (partial(training_step, model, kind, x) for kind in kinds[contender])
+        row |= with_peak_memory(lambda eager=eager: microseconds(eager(), device), device)
         if device == "cpu":
             yield row
             continue
         size = sum(param.nbytes for param in model.parameters())
-        yield row | {"memory": 1 + (torch.cuda.max_memory_allocated() - before) / size}
-        yield row | {"contender": f"{contender}, graph", "us": microseconds(captured(step), device)}
+        memory = 1 + row.pop("bytes") / size
+        yield row | {"memory": memory}
+        us = microseconds(captured(graphed()), device)
+        yield row | {"contender": f"{contender}, graph", "us": us}
 
 
 def measure(device: str) -> Iterator[Row]:

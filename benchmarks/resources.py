@@ -13,6 +13,7 @@ from benchmarks.tables import markdown
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
 ARCHITECTURES = ("sm_75", "sm_80", "sm_89", "sm_120")
+FLAGS = ("-std=c++20", "-DNDEBUG", "--expt-relaxed-constexpr", "-x=cu", "-cubin", "-res-usage")
 # Arithmetic, comparisons and conversions, which all run on the float64 units.
 FLOAT64 = re.compile(r"D(ADD|MUL|FMA|SETP|MNMX)|(F2F|I2F|F2I|FRND)\S*\.[FSU]64")
 
@@ -26,17 +27,16 @@ class Kernel(NamedTuple):
     float64_instructions: int
 
 
-def output_of(*command: object, given: str | None = None) -> str:
+def output_of(*command: object) -> str:
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.run(list(map(str, command)), input=given, check=True, **options).stdout
+    return subprocess.run(list(map(str, command)), check=True, **options).stdout
 
 
 def kernels_of(source: Path, architecture: str, folder: Path) -> list[Kernel]:
     binary = folder / f"{source.name}.{architecture}.cubin"
     launchers = ["-include", "cuda/launchers.cuh"] if source.suffix == ".h" else []
-    flags = "-std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr -x cu -cubin --resource-usage".split()
     log = output_of(
-        "nvcc", *flags, f"-arch={architecture}", "-I", SOURCES, *launchers, source, "-o", binary
+        "nvcc", *FLAGS, f"-arch={architecture}", "-I", SOURCES, *launchers, source, "-o", binary
     )
     opcodes = {
         code.split()[0]: Counter(re.findall(r"\*/ +(?:@\S+ +)?([A-Z][\w.]+)", code))

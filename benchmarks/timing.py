@@ -31,6 +31,15 @@ def microseconds(step: Step, device: str, *, budget: float = 0.2, rounds: int = 
     return 1e6 * statistics.median(run(calls) for _ in range(rounds))
 
 
+def with_peak_memory(measure: Callable[[], float], device: str) -> dict[str, float]:
+    """The microseconds that `measure` returns and, on a GPU, the most bytes that it has added."""
+    if device != "cuda":
+        return {"us": measure()}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return {"us": measure(), "bytes": torch.cuda.max_memory_allocated() - before}
+
+
 def captured(step: Step) -> Step:
     step()
     graph = torch.cuda.CUDAGraph()

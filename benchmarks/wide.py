@@ -4,6 +4,7 @@ The full product would take hours. So each optimizer meets each input once, and 
 like the symbols of a Latin square: every pair of optimizer, input and dtype occurs.
 """
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -16,7 +17,7 @@ import torch_optim_cuda as toc
 from benchmarks import delta, dense, lbfgs, mirror, sparse
 from benchmarks.contest import Build, Grouping, timed
 from benchmarks.tables import Row, markdown, number
-from benchmarks.timing import bytes_per_microsecond, microseconds
+from benchmarks.timing import bytes_per_microsecond, microseconds, with_peak_memory
 from benchmarks.wide_inputs import DTYPES, Buffers, Input, dtype_of, inputs, lay_out
 
 EFFORT = {"budget": 0.045, "rounds": 3}
@@ -144,8 +145,10 @@ def lbfgs_time(kind: Callable, source: Input, dtype: str, device: str) -> float:
             loss = loss + torch.mul(curvature, x, out=grad).to(wide) @ x.to(wide)
         return loss / 2
 
-    iterations = 20 if device == "cuda" else 4
-    return lbfgs.own_time(kind, source.grouped(params), closure, HISTORY, iterations, device)
+    start, iterations = float(closure()), 20 if device == "cuda" else 4
+    us = lbfgs.own_time(kind, source.grouped(params), closure, HISTORY, iterations, device)
+    assert closure() < 0.01 * start
+    return us
 
 
 def lbfgs_iterations(source: Input, dtype: str, device: str) -> Iterator[Row]:
@@ -172,25 +175,16 @@ def directions(size: int, pairs: int, device: str) -> Iterator[Row]:
         yield {"contender": name, "us": us}
 
 
-def growth(method: Method, source: Input, device: str) -> Iterator[Row]:
-    for factor in (1, 10):
-        params = make_params(method, source.times(factor), "float32", device)
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        us = microseconds(method.contenders(device)["ours"](params), device, **EFFORT)
-        memory = {"bytes": torch.cuda.max_memory_allocated() - before} if device == "cuda" else {}
-        yield {"contender": "ours", "factor": factor, "us": us} | memory
+def update_time(method: Method, source: Input, dtype: str, device: str) -> float:
+    step = method.contenders(device)["ours"](make_params(method, source, dtype, device))
+    return microseconds(step, device, **EFFORT)
 
 
-def lbfgs_growth(source: Input, device: str) -> Iterator[Row]:
+def growth(time: Callable[[Input, str, str], float], source: Input, device: str) -> Iterator[Row]:
     for factor in (1, 10):
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        us = lbfgs_time(toc.LBFGS, source.times(factor), "float32", device)
-        memory = {"bytes": torch.cuda.max_memory_allocated() - before} if device == "cuda" else {}
-        yield {"contender": "ours", "factor": factor, "us": us} | memory
+        gc.collect()
+        row = with_peak_memory(partial(time, source.times(factor), "float32", device), device)
+        yield {"contender": "ours", "factor": factor} | row
 
 
 def cells(device: str) -> Iterator[tuple[str, str, Iterator[Row]]]:
@@ -218,8 +212,8 @@ def cells(device: str) -> Iterator[tuple[str, str, Iterator[Row]]]:
         yield "lbfgs_direction", f"n = {size:,}, m = {pairs}", directions(size, pairs, device)
 
     for name, method in METHODS.items():
-        yield name, sources[3].name, growth(method, sources[3], device)
-    yield "L-BFGS", sources[3].name, lbfgs_growth(sources[3], device)
+        yield name, sources[3].name, growth(partial(update_time, method), sources[3], device)
+    yield "L-BFGS", sources[3].name, growth(partial(lbfgs_time, toc.LBFGS), sources[3], device)
 
 
 def measure(device: str) -> Iterator[Row]:

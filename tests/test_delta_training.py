@@ -401,6 +401,17 @@ def test_graph_of_part_of_the_step_is_right_or_refused():
             use()
 
 
+@pytest.mark.parametrize("factored", [True, "always"])
+@pytest.mark.cuda
+def test_always_gives_factors_to_a_smaller_weight(factored, monkeypatch):
+    monkeypatch.setattr(toc.delta.owners, "LEAST_FACTORED", {"cpu": 1, "cuda": 999})
+    layer = toc.nn.DeltaLinear(20, 30, device="cuda")
+    optimizer = toc.DeltaRule(layer.parameters(), factored=factored)
+    layer(torch.randn(1, 20, device="cuda")).sum().backward()
+    assert (type(layer.weight.grad) is not torch.Tensor) == (factored == "always")
+    optimizer.step()
+
+
 @pytest.mark.cuda
 def test_peak_memory_is_little_more_than_the_weights():
     layer = toc.nn.DeltaLinear(4096, 4096, device="cuda")

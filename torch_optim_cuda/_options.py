@@ -15,7 +15,7 @@ class Option(NamedTuple):
 
 def _number(expected: str, in_range: Callable[[float], bool]) -> Option:
     def accepts(value: Any) -> bool:
-        if type(value) is float:
+        if type(value) in (float, int):  # The test against a protocol takes microseconds.
             return in_range(value)
         if isinstance(value, Tensor):
             return value.numel() == 1 and not value.is_complex() and in_range(value.item())
@@ -80,7 +80,7 @@ def check_options(
     """Without `wait`, tensors on a GPU pass unread, since reading would synchronise."""
     for name, option in options.items():
         value = values[name]
-        if not wait and isinstance(value, Tensor) and value.is_cuda:
+        if not wait and getattr(value, "is_cuda", False):
             continue
         if not option.accepts(value):
             raise ValueError(f"{owner}: {name} must be {option.expected}, got {value!r}")

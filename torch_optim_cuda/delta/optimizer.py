@@ -1,7 +1,7 @@
 """The delta rule's optimizer class."""
 
 from operator import is_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from .._batch import Batch
 from .._distributed import checkpoint
 from .._elementwise import ElementwiseOptimizer
 from .._optimizer import Closure, all_params, evaluate
-from .._options import FLAG, NON_NEGATIVE, Option
+from .._options import FLAG, NON_NEGATIVE, Option, one_of
 from .._pack import COMPENSATION
 from .._tensors import check_gradient, is_capturing
 from . import owners, store
@@ -27,6 +27,7 @@ class DeltaRule(ElementwiseOptimizer):
 
     Unlike torch's momentum, this forgets a gradient after two steps. A large weight of a
     `DeltaLinear` is updated straight from the factors of its gradient, unless `factored` is False.
+    With "always", so is a smaller one, which pays in a CUDA graph.
 
     >>> weight = torch.nn.Parameter(torch.zeros(1, 2))
     >>> optimizer = DeltaRule([weight])
@@ -40,7 +41,7 @@ class DeltaRule(ElementwiseOptimizer):
         "lr": NON_NEGATIVE,
         "momentum": NON_NEGATIVE,
         "maximize": FLAG,
-        "factored": FLAG,
+        "factored": one_of(True, False, "always"),
     }
     _shared_options = ("factored",)
     _state_names = store.DENSE
@@ -53,7 +54,7 @@ class DeltaRule(ElementwiseOptimizer):
         momentum: float = 1.0,
         *,
         maximize: bool = False,
-        factored: bool = True,
+        factored: bool | Literal["always"] = True,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "maximize": maximize, "factored": factored}
         super().__init__(params, defaults)
