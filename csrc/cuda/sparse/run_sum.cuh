@@ -109,7 +109,7 @@ class RunSum {
         if (are_lookups && lookups.has_counts()) {
           const auto divisor = static_cast<Real>(lookups.counts[numbers[i]]);
 #pragma unroll
-          for (Real& term : terms.lanes) term /= divisor;
+          for (Real& term : terms.values) term /= divisor;
         }
 #pragma unroll
         for (int lane = 0; lane < kWidth; ++lane) total[lane] += done + i < count ? terms[lane] : 0;
