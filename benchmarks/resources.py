@@ -68,11 +68,13 @@ def cell(kernels: list[Kernel]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", nargs="*", help="as instances/delta.h (default: all)")
     parser.add_argument("--folder", type=Path, default=ROOT / "build" / "resources")
     parser.add_argument("--jobs", type=int, default=4)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     sources = sorted(SOURCES.glob("instances/*.h")) + sorted(SOURCES.glob("cuda/*.cu"))
+    sources = [SOURCES / name for name in args.sources] or sources
     with ThreadPoolExecutor(args.jobs) as pool:
         jobs = {
             str(source.relative_to(SOURCES)): [
