@@ -44,7 +44,8 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _only_creates_state(self) -> bool:
         """Serves distributed checkpoint's first step, which must leave no other trace."""
-        if self.state or torch.compiler.is_compiling() or is_capturing():
+        # In this order: a look at `state` before `_init_group` spoils Dynamo's guards.
+        if torch.compiler.is_compiling() or self.state or is_capturing():
             return False
         if asked := checkpoint.asks_for_state(self.param_groups, all_params(self.param_groups)):
             self._store.refresh(self.state, self.param_groups)
@@ -77,11 +78,10 @@ class ElementwiseOptimizer(FusedOptimizer):
             except RuntimeError:
                 self._check_batch(batch, hessians)  # Names the cause in the user's terms.
                 raise
-            if batch.sharded and not torch.compiler.is_compiling():
-                torch.autograd.graph.increment_version(batch.sharded)  # The op saw only shards.
 
     def _init_group(self, views: list[Tensor]) -> None:
         """Dynamo runs a method of this name eagerly, and takes over the tensors that it lists."""
+        self._check_groups(self.param_groups, wait=False)  # The graph checks one call at a time.
         self._refresh(None)
         for pack, _, _ in self._store.placed:
             views += [view for entry in pack.entries for view in entry.values()]
@@ -100,7 +100,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _batches(self) -> list[Batch]:
         batches = [batch_of(placed, self.param_groups) for placed in self._store.placed]
-        if self._store.sharded and (option := self._coupling_option):
+        if self._store.has_shards and (option := self._coupling_option):
             batches = [
                 piece
                 for batch in batches

@@ -41,10 +41,6 @@ const MapInfo& find_map(const Call& call, const std::string& name) {
   call.name("mirror_map").fail("must be one of ", known, ", got '", name, "'");
 }
 
-void require_fraction(const Name& name, double value) {
-  if (!(value >= 0 && value <= 1)) name.fail("must be between 0 and 1, got ", value);
-}
-
 // As in torch, a tensor without dimensions counts as having one.
 void require_simplex(const Call& call, const MapInfo& info, int64_t dim) {
   const Name name = call.name("simplex_dim");
@@ -138,13 +134,13 @@ void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const T
                     const Tensors& remainder_list, const Tensors& compensation_list,
                     const std::optional<Tensor>& layout, const Integers& rows, double lr_value,
                     const std::optional<Tensor>& lr_tensor, double momentum_value,
-                    const std::optional<Tensor>& momentum_tensor, const std::string& mirror_map,
+                    const std::optional<Tensor>& momentum_tensor, const Text& mirror_map,
                     std::optional<int64_t> simplex_dim, double weight_decay, double floor, double p,
                     double l1, bool maximize) {
   Call call("mirror_descent_", "params", param_list, Use::kWrite);
-  const MapInfo& info = find_map(call, mirror_map);
+  const MapInfo& info = find_map(call, mirror_map.value);
   const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
-  const Override momentum(call, call.name("momentum"), momentum_value, momentum_tensor);
+  const auto momentum = Override::non_negative(call, "momentum", momentum_value, momentum_tensor);
   require_fraction(call.name("momentum"), momentum.scalar<double>().value);
   if (buffer_list.empty() && momentum.on_host(call.name("momentum")) != 0) {
     call.name("momentum_buffers").fail("has length 0, but momentum is not 0");
