@@ -274,6 +274,17 @@ def lbfgs_move(s):
     return {name: args[name] for name in ("params", "vectors", "machine", "limits")}
 
 
+def two_loop(s):
+    like = s.tensors((torch.float32, torch.float64, torch.complex64))[0]
+    steps = [s.tensor(like.shape, like.dtype) for _ in range(s.pick(0, 1, 3))]
+    direction = s.tensor(like.shape, torch.promote_types(like.dtype, torch.float64))
+    return {
+        "written": [direction, torch.zeros(len(steps) + 1, 2, dtype=torch.float64)],
+        "steps": steps,
+        "changes": [step * (1 + torch.rand(step.shape)) for step in steps],
+    }
+
+
 SOLVER = ("vectors", "machine", "limits", "history", "gram", "scales", "totals")
 FACTORS = ("output_grads", "inputs", "previous_output_grads", "previous_inputs")
 
@@ -297,6 +308,7 @@ TABLE = {
     "lbfgs_advance_": Row(lbfgs_advance, None, (*SOLVER, "report", "loss_tensor")),
     "lbfgs_survey_": Row(lbfgs_survey, None, SOLVER),
     "lbfgs_move_": Row(lbfgs_move, None, SOLVER),
+    "two_loop_": Row(two_loop, None, ("written",)),
     "find_overlap": Row(lambda s: {"params": s.tensors()}, expect.find_overlap),
     "capture_id": Row(lambda s: {"like": s.tensors()[0]}, expect.capture_id),
 }

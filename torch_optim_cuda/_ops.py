@@ -21,6 +21,7 @@ if torch.version.cuda is not None and _CUDA_LIBRARY.exists():
     torch.ops.load_library(_CUDA_LIBRARY)
 
 _library = torch.library.Library("torch_optim_cuda", "FRAGMENT")
+_traced_library = torch.library.Library("torch_optim_cuda_traced", "FRAGMENT")
 
 
 def _require_one_device(*args: Any) -> None:
@@ -65,9 +66,9 @@ def _for_tracing(name: str, op: Any) -> Callable[..., None]:
         for tensor, copy in copies.values():
             tensor.copy_(copy)
 
-    _library.define(str(op._schema).replace(f"torch_optim_cuda::{name}", f"traced_{name}"))
-    _library.impl(f"traced_{name}", run, "CompositeImplicitAutograd")
-    traced: Callable[..., None] = getattr(torch.ops.torch_optim_cuda, f"traced_{name}").default
+    _traced_library.define(str(op._schema).removeprefix("torch_optim_cuda::"))
+    _traced_library.impl(name, run, "CompositeImplicitAutograd")
+    traced: Callable[..., None] = getattr(torch.ops.torch_optim_cuda_traced, name).default
     return traced
 
 

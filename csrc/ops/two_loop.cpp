@@ -47,7 +47,8 @@ void two_loop_op(const Tensors& written, const Tensors& step_list, const Tensors
   const Views own = call.params();
   const auto count = std::ssize(step_list);
   if (own.size() != 2 || own[0].dtype != DType::kFloat64 || own[1].dtype != DType::kFloat64 ||
-      !own[1].contiguous || own[1].reals() != 2 * (count + 1)) {
+      !own[1].contiguous || !is_aligned(own[1].data, sizeof(double)) ||
+      own[1].reals() != 2 * (count + 1)) {
     call.name("written").fail("must be a float64 vector, and ", 2 * (count + 1), " float64 zeros");
   }
   if (std::ssize(change_list) != count) call.name("changes").fail("must be as many as the steps");
