@@ -6,17 +6,34 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 import torch_optim_cuda as toc
+from benchmarks.contest import Build, Grouping, compensations, in_graph, interfaces, zero_state
 from benchmarks.tables import Row, distinct, number, pivot
-from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds
+from benchmarks.timing import Step, bytes_per_microsecond, captured, microseconds, with_peak_memory
 
 SIDES = {"cuda": 8192, "cpu": 4096}
 LR = 1e-6
 
 
-def sgd(params: list[Tensor]) -> torch.optim.Optimizer:
+def sgd(params: ParamsT) -> torch.optim.Optimizer:
     return torch.optim.SGD(params, lr=LR, momentum=0.9, fused=True)
+
+
+def dense_contenders(device: str, grouped: Grouping = list) -> dict[str, Build]:
+    def ours(params: list[Tensor]) -> Step:
+        return toc.DeltaRule(grouped(params), lr=LR).step
+
+    def functional(params: list[Tensor]) -> Step:
+        update = partial(toc.functional.delta_rule, lr=LR, compensations=compensations(params))
+        return partial(update, params, [param.grad for param in params], zero_state(params))
+
+    def peer(params: list[Tensor]) -> Step:
+        return sgd(grouped(params)).step
+
+    graph = {"torch fused SGD, graph": in_graph(peer)} if device == "cuda" else {}
+    return interfaces(ours, functional, device) | {"torch fused SGD": peer} | graph
 
 
 def updates(weight: Tensor, rows: int) -> dict[str, Step]:
@@ -55,26 +72,42 @@ def training_step(model: nn.Module, kind: Callable, x: Tensor) -> Step:
     return step
 
 
-def whole_steps(device: str, widths: list[int], rows: int, workload: str) -> Iterator[Row]:
-    shapes = list(pairwise(widths))
-    contenders = {
-        "ours": (lambda *s: [toc.nn.DeltaLinear(*s, device=device)], partial(toc.DeltaRule, lr=LR)),
-        "torch": (lambda *s: [nn.Linear(*s, device=device), nn.Tanh()], sgd),
-    }
-    for contender, (layers, kind) in contenders.items():
+def networks(widths: list[int], device: str, dtype: torch.dtype) -> dict[str, nn.Module]:
+    ours = nn.Sequential(*(toc.nn.DeltaLinear(*s, device=device) for s in pairwise(widths)))
+    plain = nn.Sequential()
+    for layer in ours:
+        plain.extend([nn.Linear(layer.in_features, layer.out_features, device=device), nn.Tanh()])
+        plain[-2].load_state_dict(layer.state_dict())
+    return {"ours": ours.to(dtype), "torch": plain.to(dtype)}
+
+
+def check_first_step(widths: list[int], x: Tensor) -> None:
+    ours, plain = networks(widths, x.device, x.dtype).values()
+    training_step(ours, partial(toc.DeltaRule, lr=10, factored="always"), x)()
+    training_step(plain.double(), partial(torch.optim.SGD, lr=10), x.double())()
+    for found, expected in zip(ours.parameters(), plain.parameters(), strict=True):
+        assert (found - expected).norm() < max(torch.finfo(x.dtype).eps * 4, 1e-5) * expected.norm()
+
+
+def whole_steps(
+    device: str, widths: list[int], rows: int, workload: str, dtype: torch.dtype = torch.float32
+) -> Iterator[Row]:
+    x = torch.randn(rows, widths[0], device=device, dtype=dtype)
+    check_first_step(widths, x)
+    rule = partial(toc.DeltaRule, lr=LR)
+    kinds = {"ours": (rule, partial(rule, factored="always")), "torch": (sgd, sgd)}
+    for contender, model in networks(widths, device, dtype).items():
         row = {"part": "Whole step", "workload": workload, "contender": contender}
-        model = nn.Sequential(*(layer for shape in shapes for layer in layers(*shape)))
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        step = training_step(model, kind, torch.randn(rows, widths[0], device=device))
-        row["us"] = microseconds(step, device)
+        eager, graphed = (partial(training_step, model, kind, x) for kind in kinds[contender])
+        row |= with_peak_memory(lambda eager=eager: microseconds(eager(), device), device)
         if device == "cpu":
             yield row
             continue
         size = sum(param.nbytes for param in model.parameters())
-        yield row | {"memory": 1 + (torch.cuda.max_memory_allocated() - before) / size}
-        yield row | {"contender": f"{contender}, graph", "us": microseconds(captured(step), device)}
+        memory = 1 + row.pop("bytes") / size
+        yield row | {"memory": memory}
+        us = microseconds(captured(graphed()), device)
+        yield row | {"contender": f"{contender}, graph", "us": us}
 
 
 def measure(device: str) -> Iterator[Row]:
