@@ -17,6 +17,12 @@ from ._store import Store
 from ._tensors import check_gradient, check_like, check_parameters, first_positions, is_capturing
 
 
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return value is None or isinstance(value, (int, float, str))
+
+
 class ElementwiseOptimizer(FusedOptimizer):
     """A subclass names its state, and gives `_update` a function for one batch."""
 
@@ -110,9 +116,23 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _check_batch(self, batch: Batch, hessians: PerParam | None) -> None:
         if not torch.compiler.is_compiling():  # A test of lr would compile its value in.
-            check_options(self._name, self._options, batch.group, wait=False)
+            self._check_changed_options(batch)
+            if batch.fits(batch.grads) and (hessians is None or batch.fits(batch.own(hessians))):
+                return
         for position, param in zip(batch.positions, batch.sharded or batch.params, strict=True):
             self._check_inputs(position, param, hessians)
+
+    def _check_changed_options(self, batch: Batch) -> None:
+        assert batch.pack is not None
+        group, checked = batch.group, batch.pack.checked_options
+        changed = {
+            name: option
+            for name, option in self._options.items()
+            if group[name] is not checked.get(name, checked)
+        }
+        if changed:
+            check_options(self._name, changed, group, wait=False)
+            checked.update({name: group[name] for name in changed if _is_constant(group[name])})
 
     def _check_inputs(self, position: int, param: Tensor, hessians: PerParam | None) -> None:
         check_gradient(self._name, param, position)

@@ -1,6 +1,7 @@
 """The state of several parameters in flat buffers, one for each kind of state."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,10 @@ class Sharded(NamedTuple):
     """Which parameters need other ranks for their step, and under which conditions."""
 
 
+# All in which a gradient must agree with its parameter.
+form_of = attrgetter("shape", "dtype", "device", "layout")
+
+
 def _signature(param: Tensor) -> tuple[Any, ...]:
     shard = local(param)
     return id(param), shard.shape, shard.stride(), shard.dtype, shard.device
@@ -52,6 +57,8 @@ class Pack:
         self.names = names
         self.params = params
         self.sharded = Sharded(Parts(), Parts(), {}) if is_sharded(params[0]) else None
+        self.forms = [form_of(local(param)) for param in params]
+        self.checked_options: dict[str, Any] = {}
         self._signatures = [_signature(param) for param in params]
         dtype, device = STATE_DTYPE[params[0].dtype], params[0].device
         moments = names.moments + ((COMPENSATION,) if dtype != params[0].dtype else ())

@@ -243,10 +243,7 @@ class AdaHessian(ElementwiseOptimizer):
 def _apply(batch: Batch, curvature: Curvature) -> None:
     group, state = batch.group, batch.state
     probe, average = curvature.unsubtracted, group["average"]
-    measured: Any = curvature.values
-    values = None if measured is None else [measured[position] for position in batch.positions]
-    if values is not None and batch.memory is not None:
-        values = batch.memory.hessians(values, batch.sharded)
+    values = None if curvature.values is None else batch.own(curvature.values)
     if values is not None and batch.crosses_shards:
         if probe is not None:
             values = probe.differences(batch.positions, values, batch.grads)
