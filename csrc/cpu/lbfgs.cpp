@@ -201,7 +201,7 @@ template <class Real, class Stored>
 void survey(const Context& context, const Problem<Real>& problem, const History& history,
             const Allocate& allocate, double* totals) {
   std::copy_n(problem.measures.data, kMeasureCount, totals);
-  double* scratch =
+  auto* scratch =
       array_of<double>(allocate, int64_t{Gram::kScratchPerPair} * problem.gram.capacity);
   const auto take = [&](bool own_pair, const History& pairs, int capacity) {
     Machine plan = supposing_accepted(*problem.vectors.machine, totals, own_pair);

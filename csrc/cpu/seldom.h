@@ -47,7 +47,7 @@ class Backup {
 template <class Rule, size_t... kIndex, class... Values>
 TOC_INLINE bool try_shortcut(const Rule rule, std::index_sequence<kIndex...> /*operands*/,
                              int count, Values*... arrays) {
-  struct : Backup<Rule, kIndex>... {
+  struct : Backup<Rule, kIndex>... {  // NOLINT(misc-multiple-inheritance)
   } backups;
   Flag ordinary[kChunk];
   const auto attempt = [&](int i) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <utility>
 
 #include "cpu/threads.h"
@@ -156,8 +157,9 @@ void update_runs(const typename Rule::Options& options, const Share<Real>& share
     update(row, 1, step.table.log.touch<Real>(row), [&](int64_t column, int count) {
       const Share<Real>* own = &share;
       for (int entry = begin; entry < end; ++entry) {
-        if (entry == own->last && (++own)->sums != nullptr) {
-          for (int i = 0; i < count; ++i) sums[i] += own->sums[column + i];
+        if (entry == own->last) ++own;
+        if (own->sums != nullptr) {
+          std::transform(sums, sums + count, own->sums + column, sums, std::plus());
           entry = own->last - 1;
           continue;
         }

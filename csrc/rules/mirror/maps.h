@@ -6,7 +6,13 @@
 
 namespace toc::mirror {
 
-// The result of a map's shortcut. Its conditions are joined with &, since && would not vectorise.
+// Unlike &&, this has no branches, and so vectorises.
+template <class... Conditions>
+TOC_INLINE bool all(Conditions... conditions) {
+  return (static_cast<int>(conditions) & ...) != 0;
+}
+
+// The result of a map's shortcut.
 template <class Real>
 struct Attempt {
   Real x;
@@ -42,8 +48,8 @@ struct Entropy {
   static TOC_INLINE Attempt<Real> shortcut(Real x, Real move) {
     constexpr Real kMargin = 4096;  // Above exp(8).
     const Real size = std::abs(x);
-    const bool free = (size > kLeast * kMargin) & (size < kMost / kMargin);
-    return {x * exponential(outward(x, move)), bool((std::abs(move) < 8) & (free | (x == 0)))};
+    const bool free = all(size > kLeast * kMargin, size < kMost / kMargin);
+    return {x * exponential(outward(x, move)), all(std::abs(move) < 8, !all(!free, x != 0))};
   }
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
@@ -114,9 +120,9 @@ struct PNorm {
     const Real exponent = (log_of_normal(std::abs(factor)) + rounded_away / factor) * inverse_power;
     const Real moved = x * std::copysign(exponential(exponent), factor);
     // A factor of zero or infinity has made the exponent NaN.
-    const bool moderate = (std::abs(log_dual) < kMostLog) & (std::abs(exponent) < kMostLog);
-    const bool normal = (std::abs(x) > kLeastNormal<Real>) & (std::abs(moved) > kLeastNormal<Real>);
-    return {moved, bool(moderate & normal & (std::abs(moved) < kLargest<T>))};
+    const bool moderate = all(std::abs(log_dual) < kMostLog, std::abs(exponent) < kMostLog);
+    const bool normal = all(kLeastNormal<Real> < std::abs(x), kLeastNormal<Real> < std::abs(moved));
+    return {moved, all(moderate, normal, std::abs(moved) < kLargest<T>)};
   }
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
