@@ -135,11 +135,11 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def through_file(value):
+def through_file(value, device="cpu"):
     file = io.BytesIO()
     torch.save(value, file)
     file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
+    return torch.load(file, map_location=device, weights_only=True)
 
 
 class Twins:

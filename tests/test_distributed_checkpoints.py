@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint, also onto another number of ranks."""
 
+import copy
 import io
 import re
 import warnings
@@ -83,7 +84,7 @@ def test_a_run_moves_between_numbers_of_ranks(method, device, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["adahessian", "simplex", "lbfgs", "lbfgs-fixed"])
-@pytest.mark.parametrize("form", ["flat", "full", "own"])
+@pytest.mark.parametrize("form", ["flat", "full", "own", "async"])
 @on_ranks(3)
 def test_other_forms_resume_bit_for_bit(form, method, device, count, tmp_path):
     options = StateDictOptions(
@@ -95,11 +96,14 @@ def test_other_forms_resume_bit_for_bit(form, method, device, count, tmp_path):
     if form == "flat":
         dcp.save(contents(model, first, options), checkpoint_id=tmp_path)
         load(resumed, second, tmp_path, options)
+    elif form == "async":
+        dcp.async_save(contents(model, first), checkpoint_id=tmp_path).result()
+        load(resumed, second, tmp_path)
     elif form == "full" and method != "simplex":  # torch cannot place a state with no tensors.
         restore(resumed, second, contents(model, first, options), options)
     else:
         resumed.load_state_dict(model.state_dict())
-        second.load_state_dict(first.state_dict())
+        second.load_state_dict(through_file(copy.deepcopy(first.state_dict()), device))
     for pair in ((model, first), (resumed, second)):
         train(*pair, device, range(2, 4))
     assert_same_weights(resumed, model, 0)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ._batch import Batch, batch_of, split_crossing
 from ._distributed import checkpoint
-from ._distributed.shards import local, part
+from ._distributed.shards import local, part, savable
 from ._optimizer import FusedOptimizer, Group, PerParam, State, all_params
 from ._options import check_options
 from ._pack import StateNames
@@ -32,6 +32,14 @@ class ElementwiseOptimizer(FusedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._store = self._store_type(self._name, self._state_names)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        if self._store.has_shards:
+            for key, entry in saved["state"].items():
+                if isinstance(entry, dict):  # Hooks add others.
+                    saved["state"][key] = {name: savable(value) for name, value in entry.items()}
+        return saved
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
         store = self._store_type(self._name, self._state_names)

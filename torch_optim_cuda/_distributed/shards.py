@@ -123,6 +123,17 @@ def wrapped(shard: Tensor, param: Any) -> Tensor:
     return DTensor(shard, spec, requires_grad=False)
 
 
+def savable(value: Any) -> Any:
+    """The same shard. torch cannot pickle, copy or stage a DTensor that has a storage offset."""
+    if not is_sharded(value):
+        return value
+    shard = local(value)
+    at_start = shard.as_strided(shard.shape, shard.stride(), 0)
+    dtensor = type(value)(at_start, value._spec, requires_grad=False)
+    dtensor._local_tensor = shard
+    return dtensor
+
+
 def part(value: Any, param: Any) -> Tensor:
     """This rank's share of a value that goes with the parameter, however that value is held.
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._distributed.shards import local, part, whole, wrapped
+from .._distributed.shards import local, part, savable, whole, wrapped
 from .._lbfgs_solver import flat_reals
 from .._optimizer import Group, State
 from . import state as flat
@@ -71,7 +71,9 @@ def entries(entry: Entry, params: Sequence[Tensor], group: Group) -> dict[Tensor
             _shaped(tensors["vectors"][:, columns], param),
             _padded(history, (slots, *history.shape[1:])),
         )
-        result[param] = {name: wrapped(value, param) for name, value in zip(_OWN, own, strict=True)}
+        result[param] = {
+            name: savable(wrapped(value, param)) for name, value in zip(_OWN, own, strict=True)
+        }
     if result:
         next(iter(result.values())).update(
             {name: entry.get(name, 0) for name in COUNTS},
