@@ -185,3 +185,16 @@ def test_the_example_resumes_on_more_ranks(device, tmp_path):
     run = {"folder": tmp_path / "run", "device": device}
     run_on(1, run_example, engine="ddp", least_before=0, **run)
     run_on(2, run_example, engine="fsdp", least_before=88, **run)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+def test_the_optimizer_itself_is_handed_to_distributed_checkpoint(method, device, tmp_path):
+    model, resumed = network(device), network(device)
+    first, second = (optimizer_for(m, method) for m in (model, resumed))
+    train(model, first, device, range(2))
+    train(resumed, second, device, [9])  # Its state must exist, as for torch's optimizers.
+    quietly(dcp.save, {"model": model, "optimizer": first}, checkpoint_id=tmp_path)
+    quietly(dcp.load, {"model": resumed, "optimizer": second}, checkpoint_id=tmp_path)
+    for pair in ((model, first), (resumed, second)):
+        train(*pair, device, range(2, 4))
+    assert_same_weights(resumed, model, 0)

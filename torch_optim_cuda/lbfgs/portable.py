@@ -75,9 +75,10 @@ def entries(entry: Entry, params: Sequence[Tensor], group: Group) -> dict[Tensor
             name: savable(wrapped(value, param)) for name, value in zip(_OWN, own, strict=True)
         }
     if result:
+        numbers = {name: entry.get(name, 0) for name in COUNTS} | {"capacity": solver.capacity}
         next(iter(result.values())).update(
-            {name: entry.get(name, 0) for name in COUNTS},
-            capacity=solver.capacity,
+            # Where the entry's key is an integer, torch loads a plain number under another key.
+            {name: torch.tensor(number, device="cpu") for name, number in numbers.items()},
             machine=tensors["machine"],
             gram=_padded(tensors["gram"], (2, slots, slots)),
             scales=_padded(tensors["scales"], (slots, 2)),
