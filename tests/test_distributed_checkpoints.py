@@ -198,3 +198,15 @@ def test_the_optimizer_itself_is_handed_to_distributed_checkpoint(method, device
     for pair in ((model, first), (resumed, second)):
         train(*pair, device, range(2, 4))
     assert_same_weights(resumed, model, 0)
+
+
+def test_lbfgs_leaves_alone_a_frozen_parameter_that_is_loaded_after_it(device):
+    model, resumed = network(device), network(device)
+    model[0].weight.requires_grad_(False)
+    resumed[0].weight.requires_grad_(False).zero_()
+    first, second = (optimizer_for(m, "lbfgs-fixed") for m in (model, resumed))
+    train(model, first, device, [0])
+    restore(resumed, second, contents(model, first))
+    for pair in ((model, first), (resumed, second)):
+        train(*pair, device, [0, 0])
+    assert_same_weights(resumed, model, 0)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from .._distributed.shards import local, part, savable, whole, wrapped
-from .._lbfgs_solver import flat_reals
 from .._optimizer import Group, State
 from . import state as flat
 from .state import COUNTS, Entry
@@ -34,13 +33,7 @@ def is_portable(state: State) -> bool:
 
 
 def _trained(params: Sequence[Tensor]) -> Iterator[tuple[Tensor, slice]]:
-    return ((param, columns) for param, columns in _columns(params) if param.requires_grad)
-
-
-def _columns(params: Sequence[Tensor]) -> Iterator[tuple[Tensor, slice]]:
-    begin = 0
-    for param, size in zip(params, flat.sizes_of(params), strict=True):
-        yield param, slice(begin, begin := begin + size)
+    return ((param, columns) for param, columns in flat.columns_of(params) if param.requires_grad)
 
 
 def _shaped(columns: Tensor, param: Tensor) -> Tensor:
@@ -96,10 +89,9 @@ def loaded(saved: State, params: Sequence[Tensor], group: Group) -> Entry:
     tensors = solver.tensors
     for name in ("machine", "gram", "scales"):
         _copy(tensors[name], whole(shared[name]), name, leading=tensors[name].dim())
-    for position, (param, columns) in enumerate(_columns(params)):
+    for position, (param, columns) in enumerate(flat.columns_of(params)):
         entry = saved.get(param, {})
         if not param.requires_grad and entry.get(_OWN[0]) is None:
-            solver.hold(columns.start, flat_reals(local(param)))
             continue
         for name, target in zip(_OWN, (tensors["vectors"], tensors["history"][0]), strict=True):
             value = entry.get(name)

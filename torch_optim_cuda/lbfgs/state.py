@@ -3,14 +3,14 @@
 As in torch, all of it is the first parameter's entry in `optimizer.state`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._distributed.shards import local
-from .._lbfgs_solver import Solver, Team, real_count, shapes, vector_dtype
+from .._lbfgs_solver import Solver, Team, flat_reals, real_count, shapes, vector_dtype
 from .._optimizer import Group
 
 Entry = dict[str, Any]
@@ -21,6 +21,12 @@ _UNLOCATED = "unlocated"
 
 def sizes_of(params: Sequence[Tensor]) -> list[int]:
     return [real_count(local(param)) for param in params]
+
+
+def columns_of(params: Sequence[Tensor]) -> Iterator[tuple[Tensor, slice]]:
+    begin = 0
+    for param, size in zip(params, sizes_of(params), strict=True):
+        yield param, slice(begin, begin := begin + size)
 
 
 def create(params: Sequence[Tensor], capacity: int, group: Group) -> Solver:
@@ -60,6 +66,11 @@ def prepare(
         return Solver(entry, team)
 
     solver.team = team
+    if not all(entry["trained"]):
+        # A frozen parameter that has been loaded or edited since must not count as having moved.
+        for param, columns in columns_of(params):
+            if not param.requires_grad:
+                solver.hold(columns.start, flat_reals(local(param)))
     report = solver.report()
     wanted = min(max(int(report.pairs + (report.pending > 0)) + new_pairs, 1), limit)
     dtype = vector_dtype(params)
