@@ -248,3 +248,28 @@ def test_ranks_that_are_seeded_apart_still_need_one_probe(device, count):
     torch.testing.assert_close(found, torch.full_like(found, 2))
     with pytest.raises(RuntimeError, match="different probes"):
         toc.AdaHessian(model.parameters(), seed=dist.get_rank()).step(closure)
+
+
+def accumulate_rows(model, optimizer, data):
+    optimizer.zero_grad()
+    for rows in zip(*(tensor.chunk(2) for tensor in data), strict=True):
+        optimizer.accumulate(closure_of(model, optimizer, rows))
+    optimizer.step()
+
+
+@pytest.mark.parametrize("steps_in_cycle", [0, 1])
+@on_ranks(2)
+def test_bucket_views_do_not_overwrite_the_first_micro_batch(steps_in_cycle, device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device, gradient_as_bucket_view=True)
+    for trained in (reference, model):
+        optimizer = optimizer_for(trained, "adahessian", update_each=2)
+        saved = optimizer.state_dict()
+        saved["param_groups"][0]["steps_in_cycle"] = steps_in_cycle
+        optimizer.load_state_dict(saved)
+        if steps_in_cycle:  # As after a warm-up, DDP's buckets have settled.
+            for _ in range(2):
+                closure_of(trained, optimizer, batch(device))()
+        for step in range(2):
+            accumulate_rows(trained, optimizer, batch(device, step))
+    assert_same_weights(model, reference)

@@ -78,6 +78,10 @@ class Wrappers:
         return Ranks([*holders.groups, *groups], device)
 
     @property
+    def have_bucket_views(self) -> bool:
+        return any(ddp.gradient_as_bucket_view for ddp in self._ddps)
+
+    @property
     def has_new_sharders(self) -> bool:
         return self._mapped < len(self._sharders)
 

@@ -117,8 +117,7 @@ class Estimator:
                 loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
                 wrappers = measurement.wrappers
             else:
-                with (wrappers := Wrappers(self._owner, params)).noticing(closure):
-                    loss = evaluate(closure)
+                loss, wrappers = self._finite_difference.run_once(closure, params)
         except BaseException:
             self._finite_difference.take_gradients(params)
             raise

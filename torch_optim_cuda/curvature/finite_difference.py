@@ -107,6 +107,13 @@ class FiniteDifference:
             )
         return grads
 
+    def run_once(self, closure: Closure, params: list[Tensor]) -> tuple[Any, Wrappers]:
+        """For a micro-batch that needs no curvature."""
+        with (wrappers := Wrappers(self._owner, params)).noticing(closure):
+            loss = evaluate(closure)
+        self._reuses_gradient_memory |= wrappers.have_bucket_views
+        return loss, wrappers
+
     def measure(
         self, closure: Closure, probe: Probe, *, keep_standing: bool = False
     ) -> Measurement:
@@ -177,7 +184,7 @@ class FiniteDifference:
             elif other is None:  # The perturbation routed around this parameter.
                 perturbed[position] = torch.zeros_like(grad)
             elif local(other).data_ptr() == local(grad).data_ptr() != 0:
-                # DDP's bucket views and graphed models write every gradient to the same memory.
+                # Graphed models write every gradient to the same memory.
                 self._reuses_gradient_memory = True
                 return None
         for sample in range(probe.n_samples - 1):
@@ -209,6 +216,8 @@ class FiniteDifference:
         if audited:
             watched = audit.WatchedPass(probe, closure, wrappers.stand_in, test_zeroing=standing)
         loss = watched.loss if watched else evaluate(closure)
+        # DDP moves its buckets after the first pass, so equal addresses would show this too late.
+        self._reuses_gradient_memory |= wrappers.have_bucket_views
         if all(param.grad is None for param in probe.params):
             raise RuntimeError(
                 f"{self._owner}: the closure left no gradient. It must call backward() on a loss "
