@@ -273,3 +273,12 @@ def test_bucket_views_do_not_overwrite_the_first_micro_batch(steps_in_cycle, dev
         for step in range(2):
             accumulate_rows(trained, optimizer, batch(device, step))
     assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_a_static_graph(device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device, static_graph=True)
+    for trained in (reference, model):
+        train(trained, optimizer_for(trained, "adahessian"), device, range(2))
+    assert_same_weights(model, reference)

@@ -15,6 +15,9 @@ from .._modules import noticing
 from .._optimizer import Closure
 from .._random_state import RandomState
 
+# It mirrors the state of DDP's reducer, which cannot be rewound.
+_NOT_REWOUND = "_static_graph_delay_allreduce_enqueued"
+
 
 def _can_change(buffer: Tensor) -> bool:
     if is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_inference() or buffer.is_meta:
@@ -87,7 +90,8 @@ class Replay:
             for name in [name for name in names.keys() if name not in bound]:  # noqa: SIM118
                 del names[name]
             for name, value in bound.items():
-                names[name] = value
+                if name != _NOT_REWOUND:
+                    names[name] = value
         for originals, copies in self._copies:
             torch._foreach_copy_(originals, copies)
         for param, grad in self._other_grads:
