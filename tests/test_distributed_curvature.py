@@ -282,3 +282,30 @@ def test_a_static_graph(device, count):
     for trained in (reference, model):
         train(trained, optimizer_for(trained, "adahessian"), device, range(2))
     assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+@pytest.mark.parametrize("how", ["setting", "metric"])
+@on_ranks(2)
+def test_a_closure_that_leaves_weights_gathered(how, method, device, count):
+    reference = network(device)
+    model = parallel(reference, "fsdp", device)
+    model.set_reshard_after_backward(how != "setting")
+    x, outputs = batch(device)[0], []
+    for trained in (reference, model):
+        optimizer = optimizer_for(trained, method)
+        train_once = closure_of(trained, optimizer, batch(device))
+
+        def closure(trained=trained, train_once=train_once):
+            loss = train_once()
+            if how == "metric":
+                with torch.no_grad():
+                    trained(x)
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure)
+        with torch.no_grad():
+            outputs.append(trained(x))
+    torch.testing.assert_close(*outputs)
+    assert_same_weights(model, reference)

@@ -46,6 +46,12 @@ class Wrappers:
         with noticing(closure, self._notice) if world_size() else nullcontext():
             self._syncs.clear()  # Those were only named, and the closure may yet enter no_sync().
             yield
+        self.reshard()
+
+    def reshard(self) -> None:
+        """A closure may leave weights gathered, and those would not follow the shards' move."""
+        for sharder in self._sharders:
+            sharder.reshard()
 
     def _notice(self, root: nn.Module) -> None:
         from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel

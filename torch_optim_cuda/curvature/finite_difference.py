@@ -216,6 +216,7 @@ class FiniteDifference:
         if audited:
             watched = audit.WatchedPass(probe, closure, wrappers.stand_in, test_zeroing=standing)
         loss = watched.loss if watched else evaluate(closure)
+        wrappers.reshard()
         # DDP moves its buckets after the first pass, so equal addresses would show this too late.
         self._reuses_gradient_memory |= wrappers.have_bucket_views
         if all(param.grad is None for param in probe.params):
