@@ -25,6 +25,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
 
 import torch_optim_cuda as toc
@@ -308,4 +309,20 @@ def test_a_closure_that_leaves_weights_gathered(how, method, device, count):
         with torch.no_grad():
             outputs.append(trained(x))
     torch.testing.assert_close(*outputs)
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_micro_batches_under_tensor_parallelism(device, count):
+    """The convolution's parameters stay plain."""
+    reference, model = network(device), network(device)
+    for layers in (reference, model):
+        torch.manual_seed(2)
+        layers[3], layers[5] = nn.Linear(20, 8), nn.Linear(8, 1)
+        layers.to(device, torch.float64)
+    parallelize_module(model, mesh_of(device), {"3": ColwiseParallel(), "5": RowwiseParallel()})
+    for trained in (reference, model):
+        optimizer = optimizer_for(trained, "adahessian-blocks")
+        for step in range(2):
+            accumulate_rows(trained, optimizer, batch(device, step))
     assert_same_weights(model, reference)

@@ -1,5 +1,6 @@
 """Supplies AdaHessian with curvature: when it is due, from which source, and with which probe."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -203,12 +204,14 @@ def _average(wrappers: Wrappers, params: list[Tensor], sums: Grads | None) -> No
 
 @torch.no_grad()
 def _add_to_gradients(params: list[Tensor], held: Grads) -> None:
-    totals, terms = [], []
+    # One call cannot take both DTensors and plain tensors.
+    lists: dict[bool, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for param, total in zip(params, held, strict=True):
         if total is not None:
             if param.grad is not None:
+                totals, terms = lists[is_sharded(total)]
                 totals.append(total)
                 terms.append(param.grad)
             param.grad = total
-    if totals:
+    for totals, terms in lists.values():
         torch._foreach_add_(totals, terms)
