@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from harness import closure_for
 from parallel_harness import (
+    OPTIMIZERS,
     assert_ranks_agree,
     assert_same_weights,
     batch,
@@ -22,6 +23,7 @@ from parallel_harness import (
 )
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import torch_optim_cuda as toc
@@ -233,4 +235,20 @@ def test_sparse_embeddings_under_ddp(device, count):
         for rows in lookups:
             own = rows if trained is reference else own_rows([rows])[0]
             optimizer.step(closure_for(optimizer, lambda m=trained, i=own: m(i).square().mean()))
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("method", ["adadelta", "mirror", "delta", "adahessian"])
+@on_ranks(2)
+def test_zero_redundancy_is_right_or_refused(method, device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device)
+    kind, options = OPTIMIZERS[method]
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, **options)
+    if method == "adahessian":
+        with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer"):
+            train(model, optimizer, device, [0])
+    else:
+        train(model, optimizer, device, range(2))
+        train(reference, optimizer_for(reference, method), device, range(2))
     assert_same_weights(model, reference)

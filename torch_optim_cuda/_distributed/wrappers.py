@@ -83,6 +83,18 @@ class Wrappers:
         device = holders.device if holders.groups else self._params[0].device
         return Ranks([*holders.groups, *groups], device)
 
+    def require_same_parameters(self) -> None:
+        own = set(map(id, self._params))
+        for ddp in self._ddps:
+            ranks = Ranks([ddp.process_group], self._params[0].device)
+            holders = ranks.totals([id(param) in own for param in ddp._module_parameters])
+            if not set(holders) <= {0, ranks.count}:
+                raise RuntimeError(
+                    f"{self._owner}: the ranks' optimizers hold different parameters of one DDP "
+                    "model, as under ZeroRedundancyOptimizer, so they cannot share a probe. To "
+                    "shard the state, use torch.distributed.fsdp.fully_shard."
+                )
+
     @property
     def have_bucket_views(self) -> bool:
         return any(ddp.gradient_as_bucket_view for ddp in self._ddps)

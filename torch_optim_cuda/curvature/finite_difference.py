@@ -225,6 +225,7 @@ class FiniteDifference:
                 "that depends on the parameters, and under FSDP2 with gradient sync on."
             )
         if watched is not None:
+            wrappers.require_same_parameters()
             self._check_gradients(watched, probe, wrappers.ranks)
         return loss, watched
 
