@@ -252,3 +252,20 @@ def test_zero_redundancy_is_right_or_refused(method, device, count):
         train(model, optimizer, device, range(2))
         train(reference, optimizer_for(reference, method), device, range(2))
     assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+@on_ranks(2)
+def test_join_must_stop_all_ranks_together(method, device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device)
+    optimizer, steps = optimizer_for(model, method), range(2 + dist.get_rank())
+    with pytest.raises(RuntimeError, match="under DDP's Join"), model.join():
+        train(model, optimizer, device, steps)
+    with (
+        pytest.raises(RuntimeError, match="exhausted"),
+        model.join(throw_on_early_termination=True),
+    ):
+        train(model, optimizer, device, steps)
+    train(reference, optimizer_for(reference, method), device, range(2))
+    assert_same_weights(model, reference)

@@ -63,6 +63,7 @@ class Wrappers:
                 continue
             self._seen.add(id(module))
             if isinstance(module, DistributedDataParallel):
+                self._refuse_join(module)
                 self._ddps.append(module)
             elif isinstance(module, FSDPModule):
                 # After a forward pass alone it keeps gathered weights, and would not see ours move.
@@ -74,12 +75,19 @@ class Wrappers:
                     "positions of the parameters. Use torch.distributed.fsdp.fully_shard."
                 )
 
+    def _refuse_join(self, ddp: DistributedDataParallel) -> None:
+        if ddp._join_config.enable and not ddp._join_config.throw_on_early_termination:
+            raise RuntimeError(
+                f"{self._owner}: under DDP's Join, a rank that runs out of data would miss steps "
+                "that all must take together. Give the ranks equally many batches, or pass "
+                "throw_on_early_termination=True to Join."
+            )
+
     @property
     def ranks(self) -> Ranks:
         """Those that run the closure together, as far as is known yet."""
         holders = Ranks.of(self._params)
-        # Under Join, a rank that has run out of data answers only DDP's own collectives.
-        groups = [ddp.process_group for ddp in self._ddps if not ddp._join_config.enable]
+        groups = [ddp.process_group for ddp in self._ddps]
         device = holders.device if holders.groups else self._params[0].device
         return Ranks([*holders.groups, *groups], device)
 

@@ -87,13 +87,15 @@ class Run:
     def _evaluate(self, closure: Closure, phase: Phase, *, move: bool, wait: bool = True) -> Any:
         # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
         torch.clear_autocast_cache()
-        if self._team is not None and self._team.sharded:
+        if self._team is None:
+            returned = closure()
+        else:
             with Wrappers(self._owner, self._params).noticing(closure):
                 returned = closure()
+        if self._team is not None and self._team.sharded:
             loss = self._loss_of(whole(returned))
             grads = list(map(part, gradients_of(self._params), self._params))
         else:
-            returned = closure()
             loss, grads = self._loss_of(returned), gradients_of(self._params)
         self._solver.advance(self._shards, grads, loss, phase, self._settings, move=move, wait=wait)
         return returned
