@@ -326,3 +326,19 @@ def test_micro_batches_under_tensor_parallelism(device, count):
         for step in range(2):
             accumulate_rows(trained, optimizer, batch(device, step))
     assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_one_rank_alone_measures_the_module_inside_ddp(device, count):
+    reference = network(device)
+    model, (x, y) = parallel(reference, "ddp", device), batch(device)
+    if dist.get_rank() == 0:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(dist, "all_reduce")
+            found = toc.hessian_diagonal(
+                lambda: mse_loss(model.module(x), y).backward(), model.parameters(), seed=0
+            )
+        expected = toc.hessian_diagonal(
+            lambda: mse_loss(reference(x), y).backward(), reference.parameters(), seed=0
+        )
+        torch.testing.assert_close(found, expected)

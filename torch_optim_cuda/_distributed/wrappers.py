@@ -35,7 +35,8 @@ class Wrappers:
     def __init__(self, owner: str, params: Sequence[Tensor]) -> None:
         self._owner, self._params = owner, params
         self._seen: set[int] = set()
-        self._ddps: list[DistributedDataParallel] = []
+        self._found: list[DistributedDataParallel] = []
+        self._wraps: dict[nn.Module, bool] = {}
         self._syncs: dict[nn.Module, bool] = {}
         self._sharders: list[Any] = []
         self._mapped = 0
@@ -45,6 +46,7 @@ class Wrappers:
     def noticing(self, closure: Closure) -> Iterator[None]:
         with noticing(closure, self._notice) if world_size() else nullcontext():
             self._syncs.clear()  # Those were only named, and the closure may yet enter no_sync().
+            self._wraps.clear()
             yield
         self.reshard()
 
@@ -58,13 +60,16 @@ class Wrappers:
 
         if isinstance(root, DistributedDataParallel) and torch.is_grad_enabled():
             self._syncs[root] = root.require_backward_grad_sync
+        for ddp in self._found:
+            if root is ddp.module and not self._wraps.get(ddp):
+                self._wraps[ddp] = DistributedDataParallel._get_active_ddp_module() is ddp
         for module in () if id(root) in self._seen else root.modules():
             if id(module) in self._seen:
                 continue
             self._seen.add(id(module))
             if isinstance(module, DistributedDataParallel):
                 self._refuse_join(module)
-                self._ddps.append(module)
+                self._found.append(module)
             elif isinstance(module, FSDPModule):
                 # After a forward pass alone it keeps gathered weights, and would not see ours move.
                 module.reshard()
@@ -74,6 +79,11 @@ class Wrappers:
                     f"{self._owner}: FullyShardedDataParallel (FSDP1) hides the shapes and "
                     "positions of the parameters. Use torch.distributed.fsdp.fully_shard."
                 )
+
+    @property
+    def _ddps(self) -> list[DistributedDataParallel]:
+        """Without those that the closure only names, to run their `module` on this rank alone."""
+        return [ddp for ddp in self._found if ddp in self._syncs or self._wraps.get(ddp, True)]
 
     def _refuse_join(self, ddp: DistributedDataParallel) -> None:
         if ddp._join_config.enable and not ddp._join_config.throw_on_early_termination:
