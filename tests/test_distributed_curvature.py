@@ -23,7 +23,7 @@ from parallel_harness import (
 )
 from ranks import on_ranks
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
@@ -86,9 +86,11 @@ def test_micro_batches_with_clipping(how, update_each, device, count):
     assert_same_weights(wrapper, reference)
 
 
+@pytest.mark.parametrize("ignored", [False, True])
 @on_ranks(2)
-def test_fsdp_without_gradient_sync_is_refused(device, count):
-    model = parallel(network(device), "fsdp", device)
+def test_fsdp_without_gradient_sync_is_refused(ignored, device, count):
+    model = network(device)
+    fully_shard(model, mesh=mesh_of(device), ignored_params={model[5].bias} if ignored else None)
     optimizer = optimizer_for(model, "adahessian")
     for step in range(3):  # Also where no audit is due.
         train(model, optimizer, device, [step])

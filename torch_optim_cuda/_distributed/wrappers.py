@@ -114,6 +114,12 @@ class Wrappers:
                 )
 
     @property
+    def witnesses(self) -> Sequence[Tensor]:
+        """A pass must leave one of these a gradient. Those outside FSDP2 get one without sync."""
+        sharded = self._sharders and [p for p in self._params if is_sharded(p) and p.requires_grad]
+        return sharded or self._params
+
+    @property
     def have_bucket_views(self) -> bool:
         return any(ddp.gradient_as_bucket_view for ddp in self._ddps)
 

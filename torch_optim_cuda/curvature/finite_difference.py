@@ -219,7 +219,7 @@ class FiniteDifference:
         wrappers.reshard()
         # DDP moves its buckets after the first pass, so equal addresses would show this too late.
         self._reuses_gradient_memory |= wrappers.have_bucket_views
-        if all(param.grad is None for param in probe.params):
+        if all(param.grad is None for param in wrappers.witnesses):
             raise RuntimeError(
                 f"{self._owner}: the closure left no gradient. It must call backward() on a loss "
                 "that depends on the parameters, and under FSDP2 with gradient sync on."
