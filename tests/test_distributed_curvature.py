@@ -344,3 +344,29 @@ def test_one_rank_alone_measures_the_module_inside_ddp(device, count):
             lambda: mse_loss(reference(x), y).backward(), reference.parameters(), seed=0
         )
         torch.testing.assert_close(found, expected)
+
+
+class Experts(nn.ModuleList):
+    def forward(self, x, choice):
+        return self[choice % 4](x.flatten(1)).tanh()
+
+
+@pytest.mark.parametrize("update_each", [1, 2])
+@on_ranks(2)
+def test_parameters_that_only_some_micro_batches_use(update_each, device, count):
+    reference = Experts(nn.Linear(12, 1) for _ in range(4)).to(device, torch.float64)
+    model = parallel(reference, "ddp", device, find_unused_parameters=True)
+    for trained, shares in ((reference, (0, 1)), (model, [dist.get_rank()])):
+        optimizer = optimizer_for(trained, "adahessian", update_each=update_each, weight_decay=0.1)
+        for index in range(6):
+            x, y = (tensor.chunk(2) for tensor in batch(device, index))
+
+            def loss(trained=trained, shares=shares, x=x, y=y, index=index):
+                return sum(mse_loss(trained(x[i], index + i), y[i]) for i in shares) / len(shares)
+
+            with nullcontext() if index % 2 else model.no_sync():
+                optimizer.accumulate(closure_for(optimizer, loss))
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same_weights(model, reference)

@@ -31,6 +31,19 @@ def is_under_ddp(params: Sequence[Tensor]) -> bool:
     )
 
 
+@contextmanager
+def lending_zeros(closure: Closure, params: Sequence[Tensor]) -> Iterator[None]:
+    """DDP's search for unused parameters wants a gradient for each that `no_sync()` has used."""
+
+    def lend(_: nn.Module) -> None:
+        for param in params if params[0].grad is None else ():
+            if param.grad is None:
+                param.grad = torch.zeros_like(param)
+
+    with noticing(closure, lend) if params else nullcontext():
+        yield
+
+
 class Wrappers:
     def __init__(self, owner: str, params: Sequence[Tensor]) -> None:
         self._owner, self._params = owner, params
@@ -118,6 +131,10 @@ class Wrappers:
         """A pass must leave one of these a gradient. Those outside FSDP2 get one without sync."""
         sharded = self._sharders and [p for p in self._params if is_sharded(p) and p.requires_grad]
         return sharded or self._params
+
+    @property
+    def find_unused(self) -> bool:
+        return any(ddp.find_unused_parameters for ddp in self._ddps)
 
     @property
     def have_bucket_views(self) -> bool:

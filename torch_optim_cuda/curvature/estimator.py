@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from .._distributed.ranks import Ranks
 from .._distributed.shards import is_sharded, local
-from .._distributed.wrappers import Wrappers, is_under_ddp
+from .._distributed.wrappers import Wrappers, is_under_ddp, lending_zeros
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
 from .._trainers import CURVATURE_HINT
@@ -35,11 +35,15 @@ class Curvature(NamedTuple):
 class _Accumulated:
     """The curvature of the micro-batches so far. It lasts as long as their gradients do."""
 
-    def __init__(self, params: list[Tensor], sums: Grads | None, unsynced: bool) -> None:
+    def __init__(self, params: list[Tensor], sums: Grads | None, wrappers: Wrappers) -> None:
         self.sums = sums
-        self.unsynced = unsynced
+        self.unsynced = wrappers.skipped_sync
         """Whether some ran under DDP's `no_sync`, and have yet to be averaged over the ranks."""
         self._grads = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
+        self.awaited = (
+            [p for p, _, _ in self._grads] if self.unsynced and wrappers.find_unused else []
+        )
+        """The parameters that DDP will look for in its next all-reduce."""
 
     def has_gradients(self) -> bool:
         return any(param.grad is grad for param, grad, _ in self._grads)
@@ -113,12 +117,13 @@ class Estimator:
         due = self.is_due(groups)
         held = self._finite_difference.take_gradients(params)
         try:
-            if due:
-                measurement = self._finite_difference.measure(closure, self._probe(groups))
-                loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
-                wrappers = measurement.wrappers
-            else:
-                loss, wrappers = self._finite_difference.run_once(closure, params)
+            with lending_zeros(closure, self._accumulated.awaited if self._accumulated else ()):
+                if due:
+                    measurement = self._finite_difference.measure(closure, self._probe(groups))
+                    loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
+                    wrappers = measurement.wrappers
+                else:
+                    loss, wrappers = self._finite_difference.run_once(closure, params)
         except BaseException:
             self._finite_difference.take_gradients(params)
             raise
@@ -126,7 +131,7 @@ class Estimator:
             _add_to_gradients(params, held)
         if unsynced:  # DDP has averaged at most this micro-batch, as the others were held apart.
             _average(wrappers, params, sums)
-        self._accumulated = _Accumulated(params, sums, wrappers.skipped_sync)
+        self._accumulated = _Accumulated(params, sums, wrappers)
         return loss
 
     def measure(self, closure: Closure, groups: list[Group], scaled: bool) -> tuple[Any, Curvature]:
