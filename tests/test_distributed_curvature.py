@@ -370,3 +370,26 @@ def test_parameters_that_only_some_micro_batches_use(update_each, device, count)
                 optimizer.step()
                 optimizer.zero_grad()
     assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_no_sync_needs_to_see_the_model(device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device)
+    compiled = torch.compile(lambda x, y: mse_loss(model(x), y), backend="eager")
+
+    def accumulate(optimizer, step):
+        optimizer.accumulate(
+            closure_for(optimizer, lambda: compiled(*own_rows(batch(device, step))))
+        )
+
+    with pytest.raises(RuntimeError, match=r"buffers=\[model\]"), model.no_sync():
+        accumulate(optimizer_for(model, "adahessian"), 0)
+    ours, single = (optimizer_for(m, "adahessian", buffers=[m]) for m in (model, reference))
+    for step in range(2):
+        single.accumulate(closure_of(reference, single, batch(device, step)))
+        with nullcontext() if step else model.no_sync():
+            accumulate(ours, step)
+    ours.step()
+    single.step()
+    assert_same_weights(model, reference)

@@ -19,16 +19,17 @@ from .shards import is_sharded
 _BUCKET_BYTES = 25 << 20  # As DDP's own.
 
 
-def is_under_ddp(params: Sequence[Tensor]) -> bool:
+def ddps_of(params: Sequence[Tensor]) -> list[DistributedDataParallel]:
     """Parameters carry no mark of DDP, so this searches all objects. It is slow."""
     if world_size() < 2:
-        return False
+        return []
     gc.collect()
     own = set(map(id, params))
-    return any(
-        issubclass(type(item), DistributedDataParallel) and own & set(map(id, item.parameters()))
+    return [
+        item
         for item in gc.get_objects()
-    )
+        if issubclass(type(item), DistributedDataParallel) and own & set(map(id, item.parameters()))
+    ]
 
 
 @contextmanager
@@ -56,7 +57,10 @@ class Wrappers:
         self._stand_ins: dict[int, Tensor] = {}
 
     @contextmanager
-    def noticing(self, closure: Closure) -> Iterator[None]:
+    def noticing(self, closure: Closure, given: Sequence[object] = ()) -> Iterator[None]:
+        for item in given if world_size() else ():
+            if isinstance(item, nn.Module):
+                self._notice(item)
         with noticing(closure, self._notice) if world_size() else nullcontext():
             self._syncs.clear()  # Those were only named, and the closure may yet enter no_sync().
             self._wraps.clear()
@@ -113,6 +117,16 @@ class Wrappers:
         groups = [ddp.process_group for ddp in self._ddps]
         device = holders.device if holders.groups else self._params[0].device
         return Ranks([*holders.groups, *groups], device)
+
+    def require_none_hidden(self) -> None:
+        """After a micro-batch. Where it has seen no wrapper, this is slow."""
+        for ddp in () if self._found or self._sharders else ddps_of(self._params):
+            if ddp.gradient_as_bucket_view or not ddp.require_forward_param_sync:
+                raise RuntimeError(
+                    f"{self._owner}: accumulate cannot see the DDP model that the closure runs, as "
+                    "inside a compiled function. Pass it as buffers=[model], or do without "
+                    "no_sync() and gradient_as_bucket_view."
+                )
 
     def require_same_parameters(self) -> None:
         own = set(map(id, self._params))

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from .._distributed.ranks import Ranks
 from .._distributed.shards import is_sharded, local
-from .._distributed.wrappers import Wrappers, is_under_ddp, lending_zeros
+from .._distributed.wrappers import Wrappers, ddps_of, lending_zeros
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
 from .._trainers import CURVATURE_HINT
@@ -68,6 +68,7 @@ def _completed(values: Grads, params: list[Tensor]) -> Grads:
 
 class Estimator:
     _may_be_exact = False
+    _sees_wrappers = False
 
     def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
         self._owner = owner
@@ -124,6 +125,9 @@ class Estimator:
                     wrappers = measurement.wrappers
                 else:
                     loss, wrappers = self._finite_difference.run_once(closure, params)
+            if not self._sees_wrappers:
+                wrappers.require_none_hidden()
+                self._sees_wrappers = True
         except BaseException:
             self._finite_difference.take_gradients(params)
             raise
@@ -167,7 +171,7 @@ class Estimator:
                 if grad.requires_grad:
                     param.grad = grad.detach()
             return Curvature(None)
-        if not self._may_be_exact and (any(map(is_sharded, params)) or is_under_ddp(params)):
+        if not self._may_be_exact and (any(map(is_sharded, params)) or ddps_of(params)):
             raise RuntimeError(
                 f"{self._owner}: step() needs finite differences under DDP and FSDP2, which cannot "
                 "give exact curvature from backward(create_graph=True). Call step(closure) or "

@@ -109,7 +109,7 @@ class FiniteDifference:
 
     def run_once(self, closure: Closure, params: list[Tensor]) -> tuple[Any, Wrappers]:
         """For a micro-batch that needs no curvature."""
-        with (wrappers := Wrappers(self._owner, params)).noticing(closure):
+        with (wrappers := Wrappers(self._owner, params)).noticing(closure, self._buffers):
             loss = evaluate(closure)
         self._reuses_gradient_memory |= wrappers.have_bucket_views
         return loss, wrappers
@@ -132,7 +132,7 @@ class FiniteDifference:
         passes = _Passes(closure, probe, wrappers, audited)
         try:
             with (
-                wrappers.noticing(closure),
+                wrappers.noticing(closure, self._buffers),
                 replaying(closure, probe.params, self._buffers) as replay,
             ):
                 while (result := self._attempt(passes, replay, standing)) is None:
