@@ -85,7 +85,7 @@ class Wrappers:
                 continue
             self._seen.add(id(module))
             if isinstance(module, DistributedDataParallel):
-                self._refuse_join(module)
+                self._require_true_averages(module)
                 self._found.append(module)
             elif isinstance(module, FSDPModule):
                 # After a forward pass alone it keeps gathered weights, and would not see ours move.
@@ -102,7 +102,14 @@ class Wrappers:
         """Without those that the closure only names, to run their `module` on this rank alone."""
         return [ddp for ddp in self._found if ddp in self._syncs or self._wraps.get(ddp, True)]
 
-    def _refuse_join(self, ddp: DistributedDataParallel) -> None:
+    def _require_true_averages(self, ddp: DistributedDataParallel) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+
+        if any(isinstance(state, PowerSGDState) for _, state in ddp._comm_hooks):
+            raise RuntimeError(
+                f"{self._owner}: PowerSGD's error would pass for curvature, since that comes from "
+                "differences of gradients. Remove the hook, or compress to 16 bits instead."
+            )
         if ddp._join_config.enable and not ddp._join_config.throw_on_early_termination:
             raise RuntimeError(
                 f"{self._owner}: under DDP's Join, a rank that runs out of data would miss steps "
