@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint, also onto another number of ranks."""
 
+import copy
 import io
 import re
 import warnings
@@ -83,7 +84,7 @@ def test_a_run_moves_between_numbers_of_ranks(method, device, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["adahessian", "simplex", "lbfgs", "lbfgs-fixed"])
-@pytest.mark.parametrize("form", ["flat", "full", "own"])
+@pytest.mark.parametrize("form", ["flat", "full", "own", "async"])
 @on_ranks(3)
 def test_other_forms_resume_bit_for_bit(form, method, device, count, tmp_path):
     options = StateDictOptions(
@@ -95,11 +96,14 @@ def test_other_forms_resume_bit_for_bit(form, method, device, count, tmp_path):
     if form == "flat":
         dcp.save(contents(model, first, options), checkpoint_id=tmp_path)
         load(resumed, second, tmp_path, options)
+    elif form == "async":
+        dcp.async_save(contents(model, first), checkpoint_id=tmp_path).result()
+        load(resumed, second, tmp_path)
     elif form == "full" and method != "simplex":  # torch cannot place a state with no tensors.
         restore(resumed, second, contents(model, first, options), options)
     else:
         resumed.load_state_dict(model.state_dict())
-        second.load_state_dict(first.state_dict())
+        second.load_state_dict(through_file(copy.deepcopy(first.state_dict()), device))
     for pair in ((model, first), (resumed, second)):
         train(*pair, device, range(2, 4))
     assert_same_weights(resumed, model, 0)
@@ -181,3 +185,28 @@ def test_the_example_resumes_on_more_ranks(device, tmp_path):
     run = {"folder": tmp_path / "run", "device": device}
     run_on(1, run_example, engine="ddp", least_before=0, **run)
     run_on(2, run_example, engine="fsdp", least_before=88, **run)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+def test_the_optimizer_itself_is_handed_to_distributed_checkpoint(method, device, tmp_path):
+    model, resumed = network(device), network(device)
+    first, second = (optimizer_for(m, method) for m in (model, resumed))
+    train(model, first, device, range(2))
+    train(resumed, second, device, [9])  # Its state must exist, as for torch's optimizers.
+    quietly(dcp.save, {"model": model, "optimizer": first}, checkpoint_id=tmp_path)
+    quietly(dcp.load, {"model": resumed, "optimizer": second}, checkpoint_id=tmp_path)
+    for pair in ((model, first), (resumed, second)):
+        train(*pair, device, range(2, 4))
+    assert_same_weights(resumed, model, 0)
+
+
+def test_lbfgs_leaves_alone_a_frozen_parameter_that_is_loaded_after_it(device):
+    model, resumed = network(device), network(device)
+    model[0].weight.requires_grad_(False)
+    resumed[0].weight.requires_grad_(False).zero_()
+    first, second = (optimizer_for(m, "lbfgs-fixed") for m in (model, resumed))
+    train(model, first, device, [0])
+    restore(resumed, second, contents(model, first))
+    for pair in ((model, first), (resumed, second)):
+        train(*pair, device, [0, 0])
+    assert_same_weights(resumed, model, 0)

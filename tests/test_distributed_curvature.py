@@ -23,8 +23,9 @@ from parallel_harness import (
 )
 from ranks import on_ranks
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
 
 import torch_optim_cuda as toc
@@ -85,9 +86,11 @@ def test_micro_batches_with_clipping(how, update_each, device, count):
     assert_same_weights(wrapper, reference)
 
 
+@pytest.mark.parametrize("ignored", [False, True])
 @on_ranks(2)
-def test_fsdp_without_gradient_sync_is_refused(device, count):
-    model = parallel(network(device), "fsdp", device)
+def test_fsdp_without_gradient_sync_is_refused(ignored, device, count):
+    model = network(device)
+    fully_shard(model, mesh=mesh_of(device), ignored_params={model[5].bias} if ignored else None)
     optimizer = optimizer_for(model, "adahessian")
     for step in range(3):  # Also where no audit is due.
         train(model, optimizer, device, [step])
@@ -248,3 +251,145 @@ def test_ranks_that_are_seeded_apart_still_need_one_probe(device, count):
     torch.testing.assert_close(found, torch.full_like(found, 2))
     with pytest.raises(RuntimeError, match="different probes"):
         toc.AdaHessian(model.parameters(), seed=dist.get_rank()).step(closure)
+
+
+def accumulate_rows(model, optimizer, data):
+    optimizer.zero_grad()
+    for rows in zip(*(tensor.chunk(2) for tensor in data), strict=True):
+        optimizer.accumulate(closure_of(model, optimizer, rows))
+    optimizer.step()
+
+
+@pytest.mark.parametrize("steps_in_cycle", [0, 1])
+@on_ranks(2)
+def test_bucket_views_do_not_overwrite_the_first_micro_batch(steps_in_cycle, device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device, gradient_as_bucket_view=True)
+    for trained in (reference, model):
+        optimizer = optimizer_for(trained, "adahessian", update_each=2)
+        saved = optimizer.state_dict()
+        saved["param_groups"][0]["steps_in_cycle"] = steps_in_cycle
+        optimizer.load_state_dict(saved)
+        if steps_in_cycle:  # As after a warm-up, DDP's buckets have settled.
+            for _ in range(2):
+                closure_of(trained, optimizer, batch(device))()
+        for step in range(2):
+            accumulate_rows(trained, optimizer, batch(device, step))
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_a_static_graph(device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device, static_graph=True)
+    for trained in (reference, model):
+        train(trained, optimizer_for(trained, "adahessian"), device, range(2))
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+@pytest.mark.parametrize("how", ["setting", "metric"])
+@on_ranks(2)
+def test_a_closure_that_leaves_weights_gathered(how, method, device, count):
+    reference = network(device)
+    model = parallel(reference, "fsdp", device)
+    model.set_reshard_after_backward(how != "setting")
+    x, outputs = batch(device)[0], []
+    for trained in (reference, model):
+        optimizer = optimizer_for(trained, method)
+        train_once = closure_of(trained, optimizer, batch(device))
+
+        def closure(trained=trained, train_once=train_once):
+            loss = train_once()
+            if how == "metric":
+                with torch.no_grad():
+                    trained(x)
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure)
+        with torch.no_grad():
+            outputs.append(trained(x))
+    torch.testing.assert_close(*outputs)
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_micro_batches_under_tensor_parallelism(device, count):
+    """The convolution's parameters stay plain."""
+    reference, model = network(device), network(device)
+    for layers in (reference, model):
+        torch.manual_seed(2)
+        layers[3], layers[5] = nn.Linear(20, 8), nn.Linear(8, 1)
+        layers.to(device, torch.float64)
+    parallelize_module(model, mesh_of(device), {"3": ColwiseParallel(), "5": RowwiseParallel()})
+    for trained in (reference, model):
+        optimizer = optimizer_for(trained, "adahessian-blocks")
+        for step in range(2):
+            accumulate_rows(trained, optimizer, batch(device, step))
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_one_rank_alone_measures_the_module_inside_ddp(device, count):
+    reference = network(device)
+    model, (x, y) = parallel(reference, "ddp", device), batch(device)
+    if dist.get_rank() == 0:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(dist, "all_reduce")
+            found = toc.hessian_diagonal(
+                lambda: mse_loss(model.module(x), y).backward(), model.parameters(), seed=0
+            )
+        expected = toc.hessian_diagonal(
+            lambda: mse_loss(reference(x), y).backward(), reference.parameters(), seed=0
+        )
+        torch.testing.assert_close(found, expected)
+
+
+class Experts(nn.ModuleList):
+    def forward(self, x, choice):
+        return self[choice % 4](x.flatten(1)).tanh()
+
+
+@pytest.mark.parametrize("update_each", [1, 2])
+@on_ranks(2)
+def test_parameters_that_only_some_micro_batches_use(update_each, device, count):
+    reference = Experts(nn.Linear(12, 1) for _ in range(4)).to(device, torch.float64)
+    model = parallel(reference, "ddp", device, find_unused_parameters=True)
+    for trained, shares in ((reference, (0, 1)), (model, [dist.get_rank()])):
+        optimizer = optimizer_for(trained, "adahessian", update_each=update_each, weight_decay=0.1)
+        for index in range(6):
+            x, y = (tensor.chunk(2) for tensor in batch(device, index))
+
+            def loss(trained=trained, shares=shares, x=x, y=y, index=index):
+                return sum(mse_loss(trained(x[i], index + i), y[i]) for i in shares) / len(shares)
+
+            with nullcontext() if index % 2 else model.no_sync():
+                optimizer.accumulate(closure_for(optimizer, loss))
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_no_sync_needs_to_see_the_model(device, count):
+    reference = network(device)
+    model = parallel(reference, "ddp", device)
+    compiled = torch.compile(lambda x, y: mse_loss(model(x), y), backend="eager")
+
+    def accumulate(optimizer, step):
+        optimizer.accumulate(
+            closure_for(optimizer, lambda: compiled(*own_rows(batch(device, step))))
+        )
+
+    with pytest.raises(RuntimeError, match=r"buffers=\[model\]"), model.no_sync():
+        accumulate(optimizer_for(model, "adahessian"), 0)
+    ours, single = (optimizer_for(m, "adahessian", buffers=[m]) for m in (model, reference))
+    for step in range(2):
+        single.accumulate(closure_of(reference, single, batch(device, step)))
+        with nullcontext() if step else model.no_sync():
+            accumulate(ours, step)
+    ours.step()
+    single.step()
+    assert_same_weights(model, reference)

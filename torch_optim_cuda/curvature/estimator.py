@@ -1,5 +1,6 @@
 """Supplies AdaHessian with curvature: when it is due, from which source, and with which probe."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from .._distributed.ranks import Ranks
 from .._distributed.shards import is_sharded, local
-from .._distributed.wrappers import Wrappers, is_under_ddp
+from .._distributed.wrappers import Wrappers, ddps_of, lending_zeros
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
 from .._trainers import CURVATURE_HINT
@@ -34,11 +35,15 @@ class Curvature(NamedTuple):
 class _Accumulated:
     """The curvature of the micro-batches so far. It lasts as long as their gradients do."""
 
-    def __init__(self, params: list[Tensor], sums: Grads | None, unsynced: bool) -> None:
+    def __init__(self, params: list[Tensor], sums: Grads | None, wrappers: Wrappers) -> None:
         self.sums = sums
-        self.unsynced = unsynced
+        self.unsynced = wrappers.skipped_sync
         """Whether some ran under DDP's `no_sync`, and have yet to be averaged over the ranks."""
         self._grads = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
+        self.awaited = (
+            [p for p, _, _ in self._grads] if self.unsynced and wrappers.find_unused else []
+        )
+        """The parameters that DDP will look for in its next all-reduce."""
 
     def has_gradients(self) -> bool:
         return any(param.grad is grad for param, grad, _ in self._grads)
@@ -63,6 +68,7 @@ def _completed(values: Grads, params: list[Tensor]) -> Grads:
 
 class Estimator:
     _may_be_exact = False
+    _sees_wrappers = False
 
     def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
         self._owner = owner
@@ -112,13 +118,16 @@ class Estimator:
         due = self.is_due(groups)
         held = self._finite_difference.take_gradients(params)
         try:
-            if due:
-                measurement = self._finite_difference.measure(closure, self._probe(groups))
-                loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
-                wrappers = measurement.wrappers
-            else:
-                with (wrappers := Wrappers(self._owner, params)).noticing(closure):
-                    loss = evaluate(closure)
+            with lending_zeros(closure, self._accumulated.awaited if self._accumulated else ()):
+                if due:
+                    measurement = self._finite_difference.measure(closure, self._probe(groups))
+                    loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
+                    wrappers = measurement.wrappers
+                else:
+                    loss, wrappers = self._finite_difference.run_once(closure, params)
+            if not self._sees_wrappers:
+                wrappers.require_none_hidden()
+                self._sees_wrappers = True
         except BaseException:
             self._finite_difference.take_gradients(params)
             raise
@@ -126,7 +135,7 @@ class Estimator:
             _add_to_gradients(params, held)
         if unsynced:  # DDP has averaged at most this micro-batch, as the others were held apart.
             _average(wrappers, params, sums)
-        self._accumulated = _Accumulated(params, sums, wrappers.skipped_sync)
+        self._accumulated = _Accumulated(params, sums, wrappers)
         return loss
 
     def measure(self, closure: Closure, groups: list[Group], scaled: bool) -> tuple[Any, Curvature]:
@@ -162,7 +171,7 @@ class Estimator:
                 if grad.requires_grad:
                     param.grad = grad.detach()
             return Curvature(None)
-        if not self._may_be_exact and (any(map(is_sharded, params)) or is_under_ddp(params)):
+        if not self._may_be_exact and (any(map(is_sharded, params)) or ddps_of(params)):
             raise RuntimeError(
                 f"{self._owner}: step() needs finite differences under DDP and FSDP2, which cannot "
                 "give exact curvature from backward(create_graph=True). Call step(closure) or "
@@ -204,12 +213,14 @@ def _average(wrappers: Wrappers, params: list[Tensor], sums: Grads | None) -> No
 
 @torch.no_grad()
 def _add_to_gradients(params: list[Tensor], held: Grads) -> None:
-    totals, terms = [], []
+    # One call cannot take both DTensors and plain tensors.
+    lists: dict[bool, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for param, total in zip(params, held, strict=True):
         if total is not None:
             if param.grad is not None:
+                totals, terms = lists[is_sharded(total)]
                 totals.append(total)
                 terms.append(param.grad)
             param.grad = total
-    if totals:
+    for totals, terms in lists.values():
         torch._foreach_add_(totals, terms)
