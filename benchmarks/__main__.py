@@ -25,6 +25,7 @@ from benchmarks import (
     lbfgs,
     mirror,
     robustness,
+    sharded,
     sparse,
     training_step,
     wide,
@@ -81,6 +82,9 @@ SUITES = {
     **on_both_devices("batch", "Batches of Rosenbrock problems", batch),
     **on_both_devices("mirror", "Mirror descent", mirror, compiles=True),
     **on_both_devices("delta", "The delta rule", delta),
+    "sharded": Suite(
+        "The host's time under FSDP2", "cuda", lambda _: sharded.measure("cuda"), sharded.table
+    ),
     **on_both_devices("wide", "Inputs that nothing was tuned to", wide),
 }
 

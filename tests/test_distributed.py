@@ -216,12 +216,12 @@ def test_a_compiled_step_under_fsdp(device, count):
 @on_ranks(2)
 def test_a_large_delta_layer(engine, device, count):
     torch.manual_seed(0)
-    width = 2048 if device == "cuda" else 512
+    width = 512
     layers = nn.Flatten(), nn.Linear(12, width), nn.Tanh(), toc.nn.DeltaLinear(width, width)
     reference = nn.Sequential(*layers, nn.Linear(width, 1)).to(device)
     model = parallel(reference, engine, device)
     for trained in (reference, model):
-        optimizer = optimizer_for(trained, "delta", lr=1e-3)
+        optimizer = optimizer_for(trained, "delta", lr=1e-3, factored="always")
         train(trained, optimizer, device, range(3), torch.float32)
     assert_same_weights(model, reference, 1e-5)
 

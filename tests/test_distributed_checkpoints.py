@@ -139,9 +139,9 @@ def test_lbfgs_goes_back_to_a_checkpoint_with_frozen_and_complex_parameters(
 
 
 def test_factored_state_loads_into_a_new_optimizer(device, tmp_path):
-    width = 2048 if device == "cuda" else 512
+    width = 512
     model, resumed = (toc.nn.DeltaLinear(width, width).to(device) for _ in range(2))
-    first, second = (toc.DeltaRule(m.parameters()) for m in (model, resumed))
+    first, second = (toc.DeltaRule(m.parameters(), factored="always") for m in (model, resumed))
     inputs = torch.randn(3, 2, width, device=device)
 
     def step(model, optimizer, x):
