@@ -35,9 +35,11 @@ lint-cpp: .venv/extra-lint $(BUILT)
 	  xargs -P $$(nproc) -n 1 $(BIN)/clang-tidy --quiet -p build/cmake
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds can be checked.
+# initcheck must see the writes of torch's kernels too.
 # A backtrace keeps Python's frames alive, and autograd then makes a factored gradient dense.
 sanitize: .venv/extra-test $(BUILT)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=toc \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	  $(if $(filter initcheck,$(TOOL)),--print-limit 0,--kernel-name kns=toc) \
 	  --show-backtrace no --tool $(or $(TOOL),memcheck) $(BIN)/python -m pytest -m "cuda and kernels" $(ARGS)
 
 ASAN := build/asan

@@ -35,6 +35,7 @@ def test_arguments_and_groups_are_torchs():
     named = list(nn.Linear(2, 2).named_parameters())
     saved = toc.Adadelta(named).state_dict()
     assert saved["param_groups"][0].pop("sparse_decay") == "exact"
+    del saved["format_version"]
     assert saved == torch.optim.Adadelta(named).state_dict()
 
 

@@ -166,7 +166,10 @@ def test_any_finite_gradient_gives_the_minimiser(device, mirror_map, dtype, data
     assert min(result) >= 0 if mirror_map == "euclidean" else min(result) > 0
     assert sum(result) == pytest.approx(1, abs=4 * eps)
     expected = exact_on_simplex(mirror_map, x.tolist(), grad.tolist())
-    assert result == pytest.approx(expected, abs=100 * eps * max(1, x.sum().item()))
+    scale = 100 * max(1, x.sum().item())
+    if mirror_map == "log_barrier":  # Rounding 1/x moves a weight that grows by this many eps.
+        scale += max(new**2 / old for new, old in zip(expected, x.tolist(), strict=True))
+    assert result == pytest.approx(expected, abs=scale * eps)
 
 
 @every_simplex_map
