@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 
+from .._distributed.ddp import ddps_of, lending_zeros
 from .._distributed.ranks import Ranks
 from .._distributed.shards import is_sharded, local
-from .._distributed.wrappers import Wrappers, ddps_of, lending_zeros
+from .._distributed.wrappers import Wrappers
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
 from .._trainers import CURVATURE_HINT
@@ -37,11 +38,11 @@ class _Accumulated:
 
     def __init__(self, params: list[Tensor], sums: Grads | None, wrappers: Wrappers) -> None:
         self.sums = sums
-        self.unsynced = wrappers.skipped_sync
+        self.unsynced = wrappers.ddp.skipped_sync
         """Whether some ran under DDP's `no_sync`, and have yet to be averaged over the ranks."""
         self._grads = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
         self.awaited = (
-            [p for p, _, _ in self._grads] if self.unsynced and wrappers.find_unused else []
+            [p for p, _, _ in self._grads] if self.unsynced and wrappers.ddp.find_unused else []
         )
         """The parameters that DDP will look for in its next all-reduce."""
 
@@ -125,8 +126,8 @@ class Estimator:
                     wrappers = measurement.wrappers
                 else:
                     loss, wrappers = self._finite_difference.run_once(closure, params)
-            if not self._sees_wrappers:
-                wrappers.require_none_hidden()
+            if not (self._sees_wrappers or wrappers.fsdp.found):
+                wrappers.ddp.require_none_hidden()
                 self._sees_wrappers = True
         except BaseException:
             self._finite_difference.take_gradients(params)
@@ -203,12 +204,12 @@ class Estimator:
 
 def _average(wrappers: Wrappers, params: list[Tensor], sums: Grads | None) -> None:
     grads = [param.grad for param in params]
-    wrappers.average(grads, [param.dtype for param in params])
+    wrappers.ddp.average(grads, [param.dtype for param in params])
     for param, grad in zip(params, grads, strict=True):
         if grad is not None:
             param.grad = grad
     if sums is not None:
-        wrappers.average(sums, [STATE_DTYPE[param.dtype] for param in params])
+        wrappers.ddp.average(sums, [STATE_DTYPE[param.dtype] for param in params])
 
 
 @torch.no_grad()

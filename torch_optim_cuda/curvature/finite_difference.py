@@ -111,7 +111,7 @@ class FiniteDifference:
         """For a micro-batch that needs no curvature."""
         with (wrappers := Wrappers(self._owner, params)).noticing(closure, self._buffers):
             loss = evaluate(closure)
-        self._reuses_gradient_memory |= wrappers.have_bucket_views
+        self._reuses_gradient_memory |= wrappers.ddp.have_bucket_views
         return loss, wrappers
 
     def measure(
@@ -156,7 +156,7 @@ class FiniteDifference:
         for sample in range(probe.n_samples):
             with probe.perturbed(sample):
                 perturbed_loss, watched = self._run(passes, standing)
-            if watched and wrappers.has_new_sharders:  # Their gradients went unwatched.
+            if watched and wrappers.fsdp.has_unmapped:  # Their gradients went unwatched.
                 return None
             if watched and wrappers.ranks.any(not watched.zeroes):
                 raise RuntimeError(
@@ -214,18 +214,20 @@ class FiniteDifference:
             param.grad = None
         watched = None
         if audited:
-            watched = audit.WatchedPass(probe, closure, wrappers.stand_in, test_zeroing=standing)
+            watched = audit.WatchedPass(
+                probe, closure, wrappers.fsdp.stand_in, test_zeroing=standing
+            )
         loss = watched.loss if watched else evaluate(closure)
-        wrappers.reshard()
+        wrappers.fsdp.reshard()
         # DDP moves its buckets after the first pass, so equal addresses would show this too late.
-        self._reuses_gradient_memory |= wrappers.have_bucket_views
-        if all(param.grad is None for param in wrappers.witnesses):
+        self._reuses_gradient_memory |= wrappers.ddp.have_bucket_views
+        if all(param.grad is None for param in wrappers.fsdp.witnesses):
             raise RuntimeError(
                 f"{self._owner}: the closure left no gradient. It must call backward() on a loss "
                 "that depends on the parameters, and under FSDP2 with gradient sync on."
             )
         if watched is not None:
-            wrappers.require_same_parameters()
+            wrappers.ddp.require_same_parameters()
             self._check_gradients(watched, probe, wrappers.ranks)
         return loss, watched
 
