@@ -38,8 +38,9 @@ def test_unknown_integration():
         _ = toc.integrations.keras
 
 
-def test_snapshot_restores_a_nested_batch():
-    @dataclass
+@pytest.mark.parametrize("slots", [False, True])
+def test_snapshot_restores_a_nested_batch(slots):
+    @dataclass(slots=slots)
     class Sample:
         x: torch.Tensor
 

@@ -4,7 +4,7 @@ import operator
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -56,9 +56,15 @@ class Snapshot:
 
     def keep_batch(self, item: object) -> None:
         """All of it, to any depth."""
-        if isinstance(item, UserDict) or (is_dataclass(item) and not isinstance(item, type)):
-            item = getattr(item, "__dict__", None)
-        if self._keep(item) and isinstance(item, (dict, list, tuple)):
+        if not self._keep(item) or isinstance(item, type):
+            return
+        if isinstance(item, UserDict) or (is_dataclass(item) and hasattr(item, "__dict__")):
+            self.keep_batch(vars(item))
+        elif is_dataclass(item):  # With slots. It may be frozen too.
+            for name in (field.name for field in fields(item) if hasattr(item, field.name)):
+                self._undo.append(partial(object.__setattr__, item, name, getattr(item, name)))
+                self.keep_batch(getattr(item, name))
+        if isinstance(item, (dict, list, tuple)):
             for part in item.values() if isinstance(item, dict) else item:
                 self.keep_batch(part)
 
