@@ -23,7 +23,8 @@ SHAPES = {
 def ours(
     function: Callable, start: Tensor, iterations: int, **options: bool
 ) -> tuple[float, float]:
-    solve = partial(toc.minimize, function, start, batched=True, max_iter=iterations, **options)
+    sizes = {"max_iter": iterations, "history_size": HISTORY}
+    solve = partial(toc.minimize, function, start, batched=True, **sizes, **options)
     loss = solve().loss.median().item()
     return microseconds(solve, start.device.type, rounds=5 if start.is_cuda else 1) / 1e3, loss
 

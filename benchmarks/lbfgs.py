@@ -118,7 +118,7 @@ def contenders(device: str) -> dict[str, Callable[[Tensor, int], float]]:
     }
 
 
-def measure(device: str, only: str = "") -> Iterator[Row]:
+def measure(device: str) -> Iterator[Row]:
     for size in SIZES[device]:
         curvatures = torch.logspace(0, 6, size, device=device)
         for history in HISTORIES:
@@ -132,9 +132,8 @@ def measure(device: str, only: str = "") -> Iterator[Row]:
             if device == "cuda":
                 yield row | {"contender": "target", "us": 1.15 * floor + 100}
             for contender, run in contenders(device).items():
-                if contender.startswith(only):
-                    yield row | {"contender": contender, "us": run(curvatures, history)}
-                    torch.cuda.empty_cache()
+                yield row | {"contender": contender, "us": run(curvatures, history)}
+                torch.cuda.empty_cache()
 
 
 def table(rows: list[Row]) -> str:

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-os.environ.setdefault(
-    "XLA_PYTHON_CLIENT_ALLOCATOR", "platform"
-)  # Leaves the GPU's memory to torch.
+# Leaves the GPU's memory to torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 import jax
 import jax.numpy as jnp

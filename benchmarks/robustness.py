@@ -66,9 +66,9 @@ def cases() -> Iterator[tuple[str, str, object, Tensor]]:
     yield problem.name, problem.name, problem, torch.tensor(problem.start, dtype=torch.float64)
 
 
-def measure(solvers: dict = SOLVERS) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     for kind, name, problem, start in cases():
-        for dtype, by_name in solvers.items():
+        for dtype, by_name in SOLVERS.items():
             for contender, solve in by_name.items():
                 calls = []
 
@@ -78,10 +78,8 @@ def measure(solvers: dict = SOLVERS) -> Iterator[Row]:
 
                 try:
                     solved = problem.is_solved(solve(counted, start))
-                except (
-                    RuntimeError,
-                    IndexError,
-                ):  # An overflow at the start, or in torch's search.
+                except (RuntimeError, IndexError):
+                    # An overflow at the start, or in torch's search.
                     solved = False
                 yield {
                     "workload": f"{kind}, {dtype}",

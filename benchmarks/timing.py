@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -56,5 +56,5 @@ def bytes_per_microsecond(device: str, *, in_place: bool) -> float:
     """
     source = torch.rand(2**28 if device == "cuda" else 2**26, device=device)
     target = source.clone()
-    steps = lambda: target.copy_(source), source.neg_ if in_place else lambda: source @ target
+    steps = partial(target.copy_, source), source.neg_ if in_place else partial(source.dot, target)
     return 2 * source.nbytes / min(microseconds(step, device) for step in steps)

@@ -33,11 +33,11 @@ def describe_architecture(entry: str) -> str:
 def describe_cuda_backend(nvcc: str) -> str:
     if not nvcc:
         return "not built: the build found no nvcc, or TOC_CUDA was 0"
-    if str(_ops._CUDA_LIBRARY.resolve()) in torch.ops.loaded_libraries:
+    if _ops.CUDA_IS_LOADED:
         return f"loaded; built by nvcc {nvcc}"
     if torch.version.cuda is None:
         return f"not loaded, since this torch has no CUDA; built by nvcc {nvcc}"
-    return f"not loaded, since {_ops._CUDA_LIBRARY.name} is missing: install the package again"
+    return f"not loaded, since {_ops.CUDA_LIBRARY.name} is missing: install the package again"
 
 
 def describe_gpu(device: str) -> str:

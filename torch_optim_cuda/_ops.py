@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _CPU_LIBRARY = Path(__file__).with_name("_ops_cpu.abi3.so")
-_CUDA_LIBRARY = Path(__file__).with_name("_ops_cuda.abi3.so")
+CUDA_LIBRARY = Path(__file__).with_name("_ops_cuda.abi3.so")
 
 if not _CPU_LIBRARY.exists():
     raise ImportError(
@@ -17,8 +17,9 @@ if not _CPU_LIBRARY.exists():
     )
 torch.ops.load_library(_CPU_LIBRARY)
 # A CPU-only torch lacks symbols that the CUDA library needs.
-if torch.version.cuda is not None and _CUDA_LIBRARY.exists():
-    torch.ops.load_library(_CUDA_LIBRARY)
+CUDA_IS_LOADED = torch.version.cuda is not None and CUDA_LIBRARY.exists()
+if CUDA_IS_LOADED:
+    torch.ops.load_library(CUDA_LIBRARY)
 
 _library = torch.library.Library("torch_optim_cuda", "FRAGMENT")
 _traced_library = torch.library.Library("torch_optim_cuda_traced", "FRAGMENT")
@@ -86,6 +87,7 @@ def in_place(name: str) -> Callable[..., None]:
         else:
             op(written, *args)
             # Otherwise a backward pass through the old values would run, and be silently wrong.
+            # A list of shards names their DTensors, which autograd knows, as its `owners`.
             torch.autograd.graph.increment_version(getattr(written, "owners", written))
 
     return call

@@ -21,7 +21,7 @@ MOST_ROWS = 48
 
 
 def most_rows(outputs: int, inputs: int) -> int:
-    """For which factors pay. They then take at most a quarter of the weight's memory."""
+    """The most samples for which factors pay. They take at most a quarter of the weight's room."""
     return min(MOST_ROWS, outputs * inputs // (4 * max(outputs + inputs, 1)))
 
 

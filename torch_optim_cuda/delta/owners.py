@@ -24,6 +24,7 @@ def is_large(param: Tensor) -> bool:
 
 
 def is_worth_factors(weight: Tensor) -> bool:
+    """Whether the layer's own autograd node pays. A large weight need not have an owner."""
     if weight.numel() >= LEAST_FACTORED["cuda" if weight.is_cuda else "cpu"]:
         return True
     return is_owned(weight) and _owners[id(weight)].param_groups[0]["factored"] == "always"

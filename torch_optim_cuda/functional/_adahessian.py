@@ -45,7 +45,9 @@ def adahessian(
     sees each parameter, if fewer than its dtype has: 8 under bfloat16 autocast.
     """
     if isinstance(average, str) and average != "kernel":
-        raise ValueError(f'average must be "kernel", a block length or None, got {average!r}')
+        raise ValueError(
+            f'adahessian: average must be "kernel", a block length or None, got {average!r}'
+        )
     _op(
         params,
         grads,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -13,13 +13,13 @@ from ._snapshot import Snapshot
 
 
 def find_adahessian(optimizer: object) -> AdaHessian | None:
-    """Looks through the libraries' wrappers, of which Lightning's passes for its content."""
+    """Unwraps before it tests, since Lightning's wrapper derives from its optimizer's class."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer if isinstance(optimizer, AdaHessian) else None
 
 
-def refuse(strategy: str) -> None:
+def refuse(strategy: str) -> NoReturn:
     raise RuntimeError(
         f"AdaHessian cannot measure curvature under {strategy}. Use one device, or one process "
         "for each device with DDP or FSDP2."
