@@ -174,6 +174,15 @@ def test_curvature_is_averaged_over_the_kernel(device, rank):
     torch.testing.assert_close(optimizer.state[param]["exp_hessian_diag_sq"].sqrt(), expected)
 
 
+def test_a_huge_block_keeps_its_digits(device):
+    param = nn.Parameter(torch.zeros(2**23 + 5, device=device))
+    param.grad = torch.zeros_like(param)
+    optimizer = toc.AdaHessian([param], betas=(0, 0), average=2**30)
+    optimizer.step(hessian=[torch.full_like(param, 0.1)])
+    extremes = optimizer.state[param]["exp_hessian_diag_sq"].sqrt().aminmax()
+    assert [value.item() for value in extremes] == pytest.approx([0.1, 0.1], rel=1e-4)
+
+
 def test_clipping_after_accumulate_leaves_the_curvature(device):
     param = nn.Parameter(torch.full((1,), 10.0, dtype=torch.float64, device=device))
     optimizer = toc.AdaHessian([param], betas=(0, 0))

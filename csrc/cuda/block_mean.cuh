@@ -20,6 +20,9 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
 
   static constexpr int kLoadsInFlight = 9;  // A 3 × 3 kernel in one round.
 
+  // A longer block is summed in parts, or rounding would swallow its later elements.
+  static constexpr int64_t kLongestPart = 1 << 16;
+
   static TOC_INLINE int lanes_per_block(int64_t block) {
     int lanes = 1;
     while (lanes < 32 && 2 * lanes * kLeastPerLane <= block) lanes *= 2;
@@ -76,8 +79,12 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
     const int64_t index = (tile * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
     const int64_t length = at_most(task.numel - index * block, block);
 
-    Real sum =
-        lane_sum(Rule(options, task.per_tensor), task, dims, index * block, length, lane, lanes);
+    const Rule rule(options, task.per_tensor);
+    Real sum = 0;
+    for (int64_t done = 0; done < length; done += kLongestPart) {
+      const int64_t part = at_most(length - done, kLongestPart);
+      sum += lane_sum(rule, task, dims, index * block + done, part, lane, lanes);
+    }
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
       sum += __shfl_xor_sync(0xffffffff, sum, distance);
     }

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "cuda/lbfgs_passes.cuh"
+#include "cuda/mapped_memory.cuh"
 #include "cuda/reduce.cuh"
 
 namespace toc::lbfgs {
@@ -260,14 +261,10 @@ int product_blocks(int64_t problems, int64_t tiles, int capacity) {
   return static_cast<int>(std::max(std::min(tiles * groups, waves * wave / problems), groups));
 }
 
-// Host memory that a kernel can write, which spares the host a copy and its wait.
+// A kernel writes the report here, which spares the host a copy and its wait.
 double* mailbox() {
-  thread_local const std::unique_ptr<double, cudaError_t (*)(void*)> memory = [] {
-    double* data = nullptr;
-    cuda::check(cudaHostAlloc(&data, sizeof(Machine), cudaHostAllocPortable | cudaHostAllocMapped));
-    return std::unique_ptr<double, cudaError_t (*)(void*)>(data, cudaFreeHost);
-  }();
-  return memory.get();
+  thread_local const cuda::MappedMemory memory = cuda::allocate_mapped(sizeof(Machine));
+  return static_cast<double*>(memory.get());
 }
 
 using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;

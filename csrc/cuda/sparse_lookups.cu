@@ -4,6 +4,7 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "cuda/mapped_memory.cuh"
 #include "cuda/sparse/jobs.cuh"
 #include "cuda/sparse/report.cuh"
 #include "cuda/sparse/short_sort.cuh"
@@ -15,17 +16,7 @@ using cuda::check;
 
 // One for the process, and never freed, since captured graphs keep its address.
 Report& report() {
-  static Report* const shared = [] {
-    // The first call may come during a capture, which forbids allocations unless relaxed.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    check(cudaThreadExchangeStreamCaptureMode(&mode));
-    void* memory = nullptr;
-    const cudaError_t error =
-        cudaHostAlloc(&memory, sizeof(Report), cudaHostAllocPortable | cudaHostAllocMapped);
-    check(cudaThreadExchangeStreamCaptureMode(&mode));
-    check(error);
-    return new (memory) Report{};
-  }();
+  static auto* const shared = new (cuda::allocate_mapped(sizeof(Report)).release()) Report{};
   return *shared;
 }
 

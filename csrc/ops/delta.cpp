@@ -67,7 +67,9 @@ void require_array(const View& view, DType dtype, std::initializer_list<int64_t>
               describe(view.sizes, view.rank), ", but must have ", describe(dtype, false), " and ",
               describe(shape.begin(), static_cast<int>(shape.size())), ", where -1 is any size");
   }
-  if (!view.contiguous || !is_aligned(view.data, byte_size(dtype))) name.fail("must be contiguous");
+  if (!view.contiguous || !is_aligned(view.data, byte_size(dtype))) {
+    name.fail("must be contiguous and aligned to its dtype");
+  }
 }
 
 // A call on one weight matrix, whose other arguments are plain arrays.

@@ -12,7 +12,7 @@ Rows rows_of(const View& view, const Name& name);
 // A table with the shape of `view`, and no operands yet.
 Table table_like(const View& view, const Name& name);
 
-// One float64 vector for each parameter, or none.
+// One float64 vector for each parameter.
 Views decay_logs(Call& call, const Tensors& tensors);
 DecayLog decay_log_in(const View& view);
 
