@@ -203,11 +203,18 @@ def test_any_allocation_may_fail(kind, earlier):
 
 
 @contextlib.contextmanager
-def room_for(spare_bytes):
+def room_for(spare_bytes, gaps=(2**23,)):
+    """Also fills the gaps of these sizes that earlier tests have left in torch's cache."""
     torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare_bytes) / total)
+    total, reserved = torch.cuda.get_device_properties().total_memory, torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction(reserved / total)
+    ballast = []
     try:
+        for size in gaps:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        torch.cuda.set_per_process_memory_fraction((reserved + spare_bytes) / total)
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -244,12 +251,8 @@ def test_mirror_step_finds_its_scratch_before_it_writes():
     for param in params:
         param.grad = torch.randn_like(param)
     optimizer.step()
-    before, ballast = [param.clone() for param in params], []
-    with room_for(0):
-        for size in (2**21, 2**16, 2**9):
-            with contextlib.suppress(torch.OutOfMemoryError):
-                while True:
-                    ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        with pytest.raises(RuntimeError, match=r"CUDA out of memory\."):
-            optimizer.step()
+    before = [param.clone() for param in params]
+    no_room = room_for(0, gaps=(2**21, 2**16, 2**9))
+    with no_room, pytest.raises(RuntimeError, match=r"CUDA out of memory\."):
+        optimizer.step()
     assert_same(params, before)
