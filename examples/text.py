@@ -23,7 +23,7 @@ def read_text(path: Path, encoding: str) -> str:
         raise ValueError(f"{path} is not {encoding} text: give its --encoding ({error})") from error
     if "\0" in text:
         raise ValueError(f"{path} has NUL characters: if it is text, give its --encoding")
-    return text
+    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def words_in(text: str) -> list[str]:

@@ -40,3 +40,9 @@ def test_unusable_text_is_named(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit):
         embeddings.main([*SMALL, "--text", str(path)])
     assert message in capsys.readouterr().err
+
+
+def test_text_as_windows_saves_it_reads_the_same(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_bytes("café\r\nau lait".encode("utf-8-sig"))
+    assert text.read_text(path, "utf-8") == "café\nau lait"
