@@ -35,12 +35,7 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """May overwrite `tensor`."""
-        if not self.groups:
-            return tensor
-        total = tensor.to(self.device)
-        for group in self.groups:
-            dist.all_reduce(total, group=group)
-        return total.to(tensor.device)
+        return self._reduce(tensor, dist.ReduceOp.SUM) if self.groups else tensor
 
     def exchange(self, summed: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         """In one all-reduce: the sum of the first vector, and every rank's second as a row."""
@@ -52,16 +47,21 @@ class Ranks:
         return message[: len(summed)], message[len(summed) :].view(self.count, len(own))
 
     def totals(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, dist.ReduceOp.SUM) if self.groups else list(values)
+        return self._of_numbers(values, dist.ReduceOp.SUM) if self.groups else list(values)
 
     def least(self, values: Sequence[int]) -> list[int]:
-        return list(map(int, self._reduce(values, dist.ReduceOp.MIN) if self.groups else values))
+        found = self._of_numbers(values, dist.ReduceOp.MIN) if self.groups else values
+        return list(map(int, found))
 
     def any(self, flag: object) -> bool:
         return self.totals([bool(flag)])[0] > 0
 
-    def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
+    def _of_numbers(self, values: Sequence[float], op: Any) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        return self._reduce(tensor, op).tolist()
+
+    def _reduce(self, tensor: Tensor, op: Any) -> Tensor:
+        total = tensor.to(self.device)
         for group in self.groups:
-            dist.all_reduce(tensor, op, group)
-        return tensor.tolist()
+            dist.all_reduce(total, op, group)
+        return total.to(tensor.device)

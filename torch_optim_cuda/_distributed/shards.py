@@ -69,6 +69,10 @@ def cuts(param: Any) -> list[tuple[int, int]]:
     return [(place.dim, count) for place, count in pairs if hasattr(place, "dim") and count > 1]
 
 
+def shard_count(param: Tensor) -> int:
+    return math.prod(count for _, count in cuts(param))
+
+
 def box(param: Any) -> tuple[slice, ...]:
     """Where this rank's shard lies in the whole."""
     mesh = param.device_mesh

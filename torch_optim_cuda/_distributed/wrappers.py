@@ -34,10 +34,14 @@ class Wrappers:
         self.fsdp.reshard()
 
     def _notice(self, root: nn.Module) -> None:
+        self.ddp.note_call(root)
+        if id(root) not in self._seen:  # This runs for every call of every module.
+            self._search(root)
+
+    def _search(self, root: nn.Module) -> None:
         from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-        self.ddp.note_call(root)
-        for module in () if id(root) in self._seen else root.modules():
+        for module in root.modules():
             if id(module) in self._seen:
                 continue
             self._seen.add(id(module))

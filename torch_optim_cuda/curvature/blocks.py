@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._distributed.ranks import Ranks
-from .._distributed.shards import box, cuts, row_major_strides
+from .._distributed.shards import box, cuts, row_major_strides, shard_count
 from .._tensors import STATE_DTYPE
 
 Average = Literal["kernel"] | int
@@ -48,6 +48,6 @@ def means(shard: Tensor, param: Tensor, average: Average) -> Tensor:
         offsets = torch.searchsorted(positions.flatten(), edges)
         sums = torch.segment_reduce(sizes.flatten(), "sum", offsets=offsets, unsafe=True, initial=0)
     ranks = Ranks.of([param])
-    replicas = ranks.count // math.prod(count for _, count in cuts(param))
+    replicas = ranks.count // shard_count(param)
     result = (ranks.sum(sums) / (edges.diff() * replicas))[positions // length]
     return torch.complex(result, result) if shard.is_complex() else result

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._distributed.shards import is_sharded, local, part, whole
-from .._lbfgs_solver import real_count
 from .._optimizer import Group
+from .state import columns_of
 
 _NAMES = ("the lower bound", "the upper bound", "l1")
 
@@ -172,12 +172,9 @@ def flatten(
         flat = like.new_empty(shape)
     for row, nothing in zip(flat, (-math.inf, math.inf, 0), strict=True):
         row.fill_(nothing)
-    begin = 0
-    for param in params:
-        end = begin + real_count(local(param))
+    for param, columns in columns_of(params):
         if param in limits:
-            limits[param].write(flat[:, begin:end], local(param).shape)
-        begin = end
+            limits[param].write(flat[:, columns], local(param).shape)
     return flat
 
 

@@ -106,9 +106,8 @@ class Run:
             self._team.enter(self._params, self._callback is not None)
         loss = self._evaluate(closure, Phase.ENTRY, move=False)
         if self._team is not None and self._team.has_callback:
-            self._callback = self._callback or (
-                lambda _: False
-            )  # It must hear the others' verdict.
+            # A rank without a callback must still hear the others' verdict.
+            self._callback = self._callback or (lambda _: False)
         report = self._solver.report()
         self._require_finite_start(report, loss)
         self._note(report)

@@ -1,6 +1,5 @@
 """Keeps the ranks' copies of the state machine equal, with one all-reduce for each evaluation."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._distributed.ranks import Ranks, world_size
-from .._distributed.shards import cuts, is_sharded, sharding_of
+from .._distributed.shards import is_sharded, shard_count, sharding_of
 from .._lbfgs_solver import MAXIMA, Loss
 from .._tensors import STATE_DTYPE
 
@@ -114,4 +113,4 @@ def _of_shards(params: Sequence[Tensor], process_group: Any) -> Team:
             f"LBFGS: the parameters are sharded over {ranks.count} ranks, which must solve the "
             f"problem together, but process_group has {given}. Leave it at 'auto'."
         )
-    return Team(ranks, params[0].device, math.prod(count for _, count in cuts(params[0])))
+    return Team(ranks, params[0].device, shard_count(params[0]))
