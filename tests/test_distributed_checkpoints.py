@@ -210,3 +210,17 @@ def test_lbfgs_leaves_alone_a_frozen_parameter_that_is_loaded_after_it(device):
     for pair in ((model, first), (resumed, second)):
         train(*pair, device, [0, 0])
     assert_same_weights(resumed, model, 0)
+
+
+def test_lbfgs_loads_its_fixed_form_beside_a_hooks_own_key(device):
+    model = network(device)
+    first, second = (optimizer_for(model, "lbfgs") for _ in range(2))
+    train(model, first, device, range(1))
+    saved = contents(model, first)
+    second.register_load_state_dict_pre_hook(
+        lambda _, loading: loading | {"state": {"own": 7} | loading["state"]}
+    )
+    restore(model, second, saved)
+    assert second.state["own"] == 7
+    train(model, second, device, range(1, 2))
+    assert_same_weights(model, trained_alone("lbfgs", device, 2), 0)

@@ -27,9 +27,12 @@ def announce(state: State, params: Sequence[Tensor]) -> None:
             state[param].setdefault(name, 0 if name in COUNTS else None)
 
 
+def _entries_in(state: State) -> Iterator[Entry]:
+    return (entry for entry in state.values() if isinstance(entry, dict))  # Hooks add others.
+
+
 def is_portable(state: State) -> bool:
-    entries = (entry for entry in state.values() if isinstance(entry, dict))  # Hooks add others.
-    return any(entry.get(_OWN[0]) is not None for entry in entries)
+    return any(entry.get(_OWN[0]) is not None for entry in _entries_in(state))
 
 
 def _trained(params: Sequence[Tensor]) -> Iterator[tuple[Tensor, slice]]:
@@ -81,7 +84,7 @@ def entries(entry: Entry, params: Sequence[Tensor], group: Group) -> dict[Tensor
 
 def loaded(saved: State, params: Sequence[Tensor], group: Group) -> Entry:
     """A checked copy, as the flat entry."""
-    shared: Entry = next((e for e in saved.values() if e.get("capacity") is not None), {})
+    shared: Entry = next((e for e in _entries_in(saved) if e.get("capacity") is not None), {})
     if missing := [name for name in _SHARED if shared.get(name) is None]:
         raise ValueError(f"LBFGS: the checkpoint's state has no {missing[0]!r}")
     capacity = int(shared["capacity"])
