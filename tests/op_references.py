@@ -17,6 +17,12 @@ def option(a, name):
     return getattr(a, name) if tensor is None else tensor.item()
 
 
+def rates(a, index):
+    """Of one parameter. Not every op has scales or weight decay."""
+    lr, decay = ((getattr(a, f"{n}_scales", None) or {index: 1})[index] for n in ("lr", "decay"))
+    return {"lr": option(a, "lr") * lr, "weight_decay": getattr(a, "weight_decay", 0) * decay}
+
+
 def each(*lists):
     return zip(*([reals(tensor) for tensor in tensors] for tensors in lists), strict=True)
 
@@ -25,16 +31,18 @@ def sign(a):
     return -1 if a.maximize else 1
 
 
-def adadelta_update(a, param, grad, square_avg, acc_delta):
-    grad = sign(a) * grad + (a.weight_decay * param if a.weight_decay else 0)
+def adadelta_update(a, param, grad, square_avg, acc_delta, *, lr, weight_decay):
+    grad = sign(a) * grad + (weight_decay * param if weight_decay else 0)
     square_avg = a.rho * square_avg + (1 - a.rho) * grad**2
     delta = (acc_delta + a.eps).sqrt() / (square_avg + a.eps).sqrt() * grad
-    return param - option(a, "lr") * delta, square_avg, a.rho * acc_delta + (1 - a.rho) * delta**2
+    return param - lr * delta, square_avg, a.rho * acc_delta + (1 - a.rho) * delta**2
 
 
 def adadelta(a):
-    for param, grad, *state, step in each(a.params, a.grads, a.square_avgs, a.acc_deltas, a.steps):
-        param[...], state[0][...], state[1][...] = adadelta_update(a, param, grad, *state)
+    lists = each(a.params, a.grads, a.square_avgs, a.acc_deltas, a.steps)
+    for index, (param, grad, *state, step) in enumerate(lists):
+        results = adadelta_update(a, param, grad, *state, **rates(a, index))
+        param[...], state[0][...], state[1][...] = results
         step += 1
 
 
@@ -56,7 +64,7 @@ def sparse_adadelta(a):
         real = indices.flatten() >= 0
         indices = indices.flatten()[real].long()
         grad = torch.zeros_like(param).index_add_(0, indices, rows[real])
-        results = adadelta_update(a, param, grad, *state)
+        results = adadelta_update(a, param, grad, *state, **rates(a, table))
         stepped = indices.unique() if a.lazy or not a.weight_decay else slice(None)
         for moment in [] if a.lazy else state:
             moment *= a.rho
@@ -119,10 +127,10 @@ def adahessian(a):
     for index, param in enumerate(a.params):
         optimizer = references.AdaHessian(
             [param],
-            lr=option(a, "lr"),
+            **rates(a, index),
             betas=(option(a, "beta1"), a.beta2),
             average=a.block or "kernel",
-            **{name: getattr(a, name) for name in ("eps", "weight_decay", "hessian_power")},
+            **{name: getattr(a, name) for name in ("eps", "hessian_power")},
             **{name: getattr(a, name) for name in ("max_update", "bias_correction", "maximize")},
         )
         optimizer.state[param] = {
@@ -139,13 +147,13 @@ def adahessian(a):
 
 
 def mirror_descent(a):
-    names = ("mirror_map", "simplex_dim", "weight_decay", "floor", "p", "l1", "maximize")
+    names = ("mirror_map", "simplex_dim", "floor", "p", "l1", "maximize")
     options = {name: getattr(a, name) for name in names}
-    options |= {name: option(a, name) for name in ("lr", "momentum")}
+    options["momentum"] = option(a, "momentum")
     if a.momentum_buffers:  # The op fills a buffer that it is given, even without momentum.
         options["momentum"] += 1e-300
     for index, param in enumerate(a.params):
-        optimizer = mirror_references.MirrorDescent([param], **options)
+        optimizer = mirror_references.MirrorDescent([param], **options, **rates(a, index))
         if a.momentum_buffers:
             optimizer.state[param]["momentum_buffer"] = a.momentum_buffers[index]
         if name := mirror_references.REMAINDERS.get(a.mirror_map):
@@ -155,8 +163,8 @@ def mirror_descent(a):
 
 
 def delta_rule(a):
-    for param, grad, previous in each(a.params, a.grads, a.previous_grads):
-        param -= sign(a) * option(a, "lr") * (grad + a.momentum * previous)
+    for index, (param, grad, previous) in enumerate(each(a.params, a.grads, a.previous_grads)):
+        param -= sign(a) * rates(a, index)["lr"] * (grad + a.momentum * previous)
         previous.copy_(grad)
 
 

@@ -36,6 +36,11 @@ def stepped(s, params):
 UNPACKED = {"layout": None, "rows": []}
 
 
+def with_scales(s, args, names=("lr_scales", "decay_scales")):
+    scales = {name: s.pick(None, [s.pick(0.0, 0.5, 1.0) for _ in args["params"]]) for name in names}
+    return args | UNPACKED | (scales if args["lr_tensor"] is None else {})
+
+
 def accumulators(s, params):
     return {key: s.like(params, state=True, positive=True) for key in ("square_avgs", "acc_deltas")}
 
@@ -46,7 +51,7 @@ def adadelta_on(s, params):
 
 
 def adadelta(s):
-    return adadelta_on(s, s.tensors()) | UNPACKED
+    return with_scales(s, adadelta_on(s, s.tensors()))
 
 
 def tables(s, dtypes=FLOATING):
@@ -137,7 +142,7 @@ def add_curvature(s):
 
 def adahessian(s):
     params = s.tensors()
-    return {
+    args = {
         "curvatures": s.pick([], s.like(params), s.like(params, state=True)),
         "exp_avgs": s.like(params, state=True),
         "exp_hessian_diag_sqs": s.like(params, state=True, positive=True),
@@ -147,15 +152,15 @@ def adahessian(s):
         "eps": 1e-2,
         "weight_decay": s.pick(0.0, 0.1),
         "hessian_power": s.pick(1.0, 0.5),
-        "block": s.pick(None, None, 1, 3, 64, 2**40),
+        "block": s.pick(None, None, 1, 3, 64, 4099, 2**40),
         "max_update": s.pick(0.1, 10.0, math.inf),
         "bias_correction": s.pick(False, True),
         "skip_non_finite": False,
         **s.scheduled("beta1", 0.0, 0.875),
         **difference(s, params, None, 0.5),
         **stepped(s, params),
-        **UNPACKED,
     }
+    return with_scales(s, args)
 
 
 def mirror_descent(s):
@@ -164,7 +169,7 @@ def mirror_descent(s):
     params = s.tensors(REAL if on_simplex else FLOATING, positive=mirror_map in POSITIVE_MAPS)
     rank, momentum = max(min(param.dim() for param in params), 1), s.pick(0.0, 0.5)
     zeros = [torch.zeros_like(param, dtype=state_dtype(param.dtype)) for param in params]
-    return {
+    args = {
         "momentum_buffers": s.like(params, state=True) if momentum else [],
         "remainders": zeros if mirror_map in REMAINDERS else [],
         "mirror_map": mirror_map,
@@ -176,14 +181,14 @@ def mirror_descent(s):
         **stepped(s, params),
         **s.scheduled("lr", 0.0, 2**-5),  # Well short of a barrier's pole.
         **(s.scheduled("momentum", 0.5) if momentum else {"momentum": 0, "momentum_tensor": None}),
-        **UNPACKED,
     }
+    return with_scales(s, args)
 
 
 def delta_rule(s):
     params = s.tensors()
     previous = {"previous_grads": s.like(params, state=True), "momentum": s.pick(0.5, 2.0)}
-    return stepped(s, params) | previous | UNPACKED
+    return with_scales(s, stepped(s, params) | previous, ["lr_scales"])
 
 
 def factored_delta_rule(s):

@@ -174,6 +174,7 @@ def test_curvature_is_averaged_over_the_kernel(device, rank):
     torch.testing.assert_close(optimizer.state[param]["exp_hessian_diag_sq"].sqrt(), expected)
 
 
+@pytest.mark.kernels
 def test_a_huge_block_keeps_its_digits(device):
     param = nn.Parameter(torch.zeros(2**23 + 5, device=device))
     param.grad = torch.zeros_like(param)

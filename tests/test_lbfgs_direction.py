@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from references import two_loop, wide
 
 import torch_optim_cuda as toc
-from torch_optim_cuda._lbfgs_solver import Solver
+from torch_optim_cuda._lbfgs_solver import Loss, Phase, Settings, Solver
 
 pytestmark = pytest.mark.kernels
 
@@ -21,12 +21,19 @@ def random_pairs(count, size, device, dtype, condition=1e4):
     return torch.randn(size).to(device, dtype), steps.to(device, dtype), changes.to(device, dtype)
 
 
+def direction_at(solver, grad):
+    solver.set_fields(has_moved=1)  # The first fixed step of all would be shortened.
+    settings = Settings(line_search=False)
+    solver.advance([0 * grad], [grad], Loss(), Phase.ENTRY, settings, move=False)
+    return solver.direction[: len(grad)]
+
+
 def in_compact_form(grad, steps, changes):
     """As the optimizer computes it."""
     solver = Solver.create(len(grad), max(len(steps), 1), grad.dtype, grad.dtype, grad.device)
-    for pair in (*zip(steps, changes, strict=True), (0 * grad, grad)):
+    for pair in zip(steps, changes, strict=True):
         solver.add_pair(*pair)
-    return solver.direction[: len(grad)]
+    return direction_at(solver, grad)
 
 
 both_forms = pytest.mark.parametrize("direction", [toc.functional.lbfgs_direction, in_compact_form])
@@ -67,11 +74,10 @@ def test_full_history_in_parts_keeps_the_newest_pairs(device, dtype):
     solver.grow(7)
     for pair in zip(steps, changes * 1e12, strict=True):
         solver.add_pair(*pair)
-    solver.add_pair(0 * grad, grad)
     stored = [
         [vector[:100] for vector in vectors] for vectors in zip(*solver.pairs(7), strict=True)
     ]
-    assert relative_error(solver.direction[:100], two_loop(grad, *stored)) < 1e-10
+    assert relative_error(direction_at(solver, grad), two_loop(grad, *stored)) < 1e-10
     for found, given_pairs in zip(stored, (steps, changes * 1e12), strict=True):
         for vector, expected in zip(found, given_pairs[-7:], strict=True):
             assert relative_error(vector, wide(expected)) < torch.finfo(dtype).eps

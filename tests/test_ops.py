@@ -59,6 +59,7 @@ def arguments(name, device, *, packed=False):
         "mirror_map": "negative_entropy",
         "simplex_dim": -1,
         "places": [24, 6, 2, 1, 5, 1],
+        **{key: [1.0, 0.5] for key in ("lr_scales", "decay_scales")},
         "p": 3.0,
         "sums": tensors(torch.float32),
         "layout": layout if packed else None,

@@ -1,6 +1,6 @@
 """The work of one op call: the parameters of one pack that have a gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,12 +8,15 @@ from torch import Tensor
 from ._distributed.shards import grads_of, to_write
 from ._optimizer import Group, PerParam
 from ._pack import Pack, form_of
-from ._store import Placed
+from ._store import Placed, once_if_alike
 from .functional import Packed
 
 
 class Batch(NamedTuple):
-    group: Group
+    groups: list[Group]
+    """All of the optimizer's."""
+    group_at: list[int]
+    """As in `Placed`. For an op call, these groups differ at most in their `rate`s."""
     positions: list[int]
     params: list[Tensor]
     grads: list[Any]
@@ -23,6 +26,15 @@ class Batch(NamedTuple):
     """The DTensors, where `params` and `grads` are their shards."""
     pack: Pack | None = None
     crosses_shards: bool = False
+
+    @property
+    def group(self) -> Group:
+        return self.groups[self.group_at[0]]
+
+    def rate(self, name: str) -> Any:
+        """The value of `lr` or `weight_decay`, or for several groups a list of each parameter's."""
+        groups, group_at = self.groups, self.group_at
+        return [groups[at][name] for at in group_at] if len(group_at) > 1 else self.group[name]
 
     def own(self, hessians: PerParam) -> list[Any]:
         """Of one tensor for each of the optimizer's parameters, those for the op."""
@@ -41,7 +53,11 @@ class Batch(NamedTuple):
 
     def select(self, chosen: list[int]) -> "Batch":
         rows, sharded = self.packed.rows, self.sharded and [self.sharded[i] for i in chosen]
+        group_at = self.group_at
         return self._replace(
+            group_at=once_if_alike([group_at[i] for i in chosen])
+            if len(group_at) > 1
+            else group_at,
             positions=[self.positions[i] for i in chosen],
             params=to_write(sharded) if sharded else [self.params[i] for i in chosen],
             grads=[self.grads[i] for i in chosen],
@@ -49,12 +65,25 @@ class Batch(NamedTuple):
             sharded=sharded,
         )
 
+    def split(self, kind_of: Callable[[Group], Hashable] | None = None) -> list["Batch"]:
+        """One batch for each kind of group, or else for each group."""
+        if len(self.group_at) == 1:
+            return [self]
+        kinds = {at: kind_of(self.groups[at]) if kind_of else at for at in set(self.group_at)}
+        if len(set(kinds.values())) == 1:
+            return [self]
+        rows: dict[Hashable, list[int]] = {}
+        for row, at in enumerate(self.group_at):
+            rows.setdefault(kinds[at], []).append(row)
+        return [self.select(chosen) for chosen in rows.values()]
+
 
 def batch_of(placed: Placed, groups: list[Group]) -> Batch:
-    pack, group, positions = placed
+    pack, positions, group_at = placed
     grads = grads_of(pack.params) if pack.sharded else [param.grad for param in pack.params]
     batch = Batch(
-        groups[group],
+        groups,
+        group_at,
         positions,
         to_write(pack.params) if pack.sharded else pack.params,
         grads,
@@ -72,14 +101,13 @@ def batch_of(placed: Placed, groups: list[Group]) -> Batch:
 
 def split_crossing(batch: Batch, value: Any, crosses: Callable[[Tensor, Any], bool]) -> list[Batch]:
     """Sets apart the parameters whose step needs other ranks, given an option's value."""
-    memory = batch.pack.sharded if batch.pack else None
-    if memory is None or value is None:
+    assert batch.pack is not None
+    if (memory := batch.pack.sharded) is None or value is None:
         return [batch]
-    key = value, tuple(batch.packed.rows)
-    if key not in memory.crossing:
-        memory.crossing.clear()
-        memory.crossing[key] = [crosses(param, value) for param in batch.sharded]
-    if not any(flags := memory.crossing[key]):
+    if value not in memory.crossing:
+        memory.crossing[value] = {i for i, p in enumerate(batch.pack.params) if crosses(p, value)}
+    if not (crossing := memory.crossing[value]):
         return [batch]
+    flags = [row in crossing for row in batch.packed.rows or range(len(batch.params))]
     within, across = ([i for i, flag in enumerate(flags) if flag == side] for side in (0, 1))
     return [batch.select(within), batch.select(across)._replace(crosses_shards=True)]

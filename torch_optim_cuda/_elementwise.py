@@ -1,6 +1,9 @@
 """The base of the optimizers that update each element by itself, from packed state."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
+from functools import cache
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +18,28 @@ from ._options import check_options
 from ._pack import StateNames
 from ._store import Store
 from ._tensors import check_gradient, check_like, check_parameters, first_positions, is_capturing
+
+# The ops take these for each parameter, so groups that differ only in them share a call.
+_RATES = ("lr", "weight_decay")
+
+
+@cache
+def _kind_of_group(optimizer: type[FusedOptimizer]) -> Callable[[Group], Hashable]:
+    rates = [name for name in optimizer._options if name in _RATES]
+    others = itemgetter(*(name for name in optimizer._options if name not in _RATES))
+
+    def kind(group: Group) -> Hashable:
+        """A group stands alone if a rate is a tensor or invalid, or an option is a list."""
+        for name in rates:
+            if not (isinstance(group[name], (float, int)) and 0 <= group[name] < math.inf):
+                return id(group)
+        try:
+            hash(options := others(group))
+        except TypeError:
+            return id(group)
+        return options  # type: ignore[no-any-return]
+
+    return kind
 
 
 def _is_constant(value: object) -> bool:
@@ -113,14 +138,20 @@ class ElementwiseOptimizer(FusedOptimizer):
         self._store.refresh(self.state, self.param_groups)
 
     def _batches(self) -> list[Batch]:
-        batches = [batch_of(placed, self.param_groups) for placed in self._store.placed]
+        # A test of the rates would compile their values in.
+        kind_of = None if torch.compiler.is_compiling() else _kind_of_group(type(self))
+        batches = []
+        for placed in self._store.placed:
+            if (batch := batch_of(placed, self.param_groups)).params:
+                batches += batch.split(kind_of)
         if self._store.has_shards and (option := self._coupling_option):
             batches = [
                 piece
                 for batch in batches
                 for piece in split_crossing(batch, batch.group[option], self._crosses_shards)
+                if piece.params
             ]
-        return [batch for batch in batches if batch.params]
+        return batches
 
     def _check_batch(self, batch: Batch, hessians: PerParam | None) -> None:
         if not torch.compiler.is_compiling():  # A test of lr would compile its value in.
@@ -132,7 +163,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _check_changed_options(self, batch: Batch) -> None:
         assert batch.pack is not None
-        group, checked = batch.group, batch.pack.checked_options
+        group, checked = batch.group, batch.pack.checked_options[batch.group_at[0]]
         changed = {
             name: option
             for name, option in self._options.items()

@@ -252,7 +252,7 @@ class Solver:
         return all(map(torch.equal, intended, params))
 
     def add_pair(self, step: Tensor, change: Tensor) -> None:
-        """Before the first evaluation. A zero step asks for the direction at gradient `change`."""
+        """Before the first evaluation."""
         like = self.tensors["vectors"]
         s, y = flat_reals(step).to(like, copy=True), flat_reals(change).to(like)
         self.advance([s], [y], Loss(), Phase.PAIR, Settings(), move=False)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+_T = TypeVar("_T")
 _CPU_LIBRARY = Path(__file__).with_name("_ops_cpu.abi3.so")
 CUDA_LIBRARY = Path(__file__).with_name("_ops_cuda.abi3.so")
 
@@ -63,7 +64,7 @@ def _for_tracing(name: str, op: Any) -> Callable[..., None]:
             # Inductor would remove a clone.
             return copies.setdefault(id(item), (item, item.neg().neg()))[1]
 
-        op(*(stand_in(arg) if write else arg for arg, write in zip(args, writes, strict=True)))
+        op(*(stand_in(arg) if write else arg for arg, write in zip(args, writes, strict=False)))
         for tensor, copy in copies.values():
             tensor.copy_(copy)
 
@@ -94,6 +95,11 @@ def in_place(name: str) -> Callable[..., None]:
 
 
 find_overlap = torch.ops.torch_optim_cuda.find_overlap.default
+
+
+def with_scales(value: _T | list[float]) -> tuple[_T | float, list[float] | None]:
+    """An op's option and its factors, for a value that may be a list with one for each tensor."""
+    return (1.0, value) if isinstance(value, list) else (value, None)
 
 
 def scheduled(value: float | Tensor, params: Sequence[Tensor]) -> tuple[float, Tensor | None]:

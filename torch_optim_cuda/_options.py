@@ -67,6 +67,8 @@ def pair(option: Option) -> Option:
 FLAG = one_of(True, False)
 FINITE = _number("a finite number", math.isfinite)
 NON_NEGATIVE = _number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
+# A schedule that ends at zero can land just below it by rounding. The ops take that for zero.
+RATE = _number(NON_NEGATIVE.expected, lambda x: -1e-12 < x < math.inf)
 POSITIVE = above(0)
 LIMIT = either(_number("a number above 0", lambda x: x > 0), None)
 FRACTION = _number("a number from 0 to 1", lambda x: 0 <= x <= 1)

@@ -1,5 +1,6 @@
 """The state of several parameters in flat buffers, one for each kind of state."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -31,8 +32,8 @@ class Sharded(NamedTuple):
 
     grads: Parts
     hessians: Parts
-    crossing: dict[Any, list[bool]]
-    """Which parameters need other ranks for their step, and under which conditions."""
+    crossing: dict[Any, set[int]]
+    """For each value of an option, the rows whose step then needs other ranks."""
 
 
 # All in which a gradient must agree with its parameter.
@@ -58,7 +59,7 @@ class Pack:
         self.params = params
         self.sharded = Sharded(Parts(), Parts(), {}) if is_sharded(params[0]) else None
         self.forms = [form_of(local(param)) for param in params]
-        self.checked_options: dict[str, Any] = {}
+        self.checked_options: dict[int, dict[str, Any]] = defaultdict(dict)  # By group.
         self._signatures = [_signature(param) for param in params]
         dtype, device = STATE_DTYPE[params[0].dtype], params[0].device
         moments = names.moments + ((COMPENSATION,) if dtype != params[0].dtype else ())

@@ -58,4 +58,6 @@ def _split(owner: str, batch: Batch) -> list[Batch]:
         else:
             batch.grads[i] = grad.to_dense()
             dense.append(i)
-    return [batch.select(dense), batch.select(tables)] if dense and tables else [batch]
+    if dense and tables:
+        return [batch.select(dense), *batch.select(tables).split()]
+    return batch.split() if tables else [batch]  # The sparse op has one set of rates.

@@ -18,9 +18,14 @@ from ._tensors import first_positions, require_state_can_start
 
 class Placed(NamedTuple):
     pack: Pack
-    group: int
     positions: list[int]
     """Of the pack's parameters, among all of the optimizer's."""
+    group_at: list[int]
+    """The group of each. If all have the same, it stands once."""
+
+
+def once_if_alike(group_at: list[int]) -> list[int]:
+    return group_at[:1] if len(set(group_at)) == 1 else group_at
 
 
 def check_entry(
@@ -103,44 +108,43 @@ class Store:
         unplaced = {id(params[position]): position for position in first_positions(params)}
 
         # Intact packs stay where they are: a captured graph may hold their addresses.
-        placed = []
+        intact = []
         for pack, _, _ in self.placed:
             positions = [unplaced[id(param)] for param in pack.params if id(param) in unplaced]
-            in_groups = {group_at[position] for position in positions}
-            fits = len(in_groups) == 1 and all(names[i] == pack.names for i in positions)
+            fits = all(names[i] == pack.names for i in positions)
             if len(positions) == len(pack.params) and fits and pack.is_intact(state):
-                placed.append(Placed(pack, in_groups.pop(), positions))
+                intact.append((pack, positions))
                 for param in pack.params:
                     del unplaced[id(param)]
 
         stateless = []
         waiting = defaultdict(list)
         for position in unplaced.values():
-            param, group = params[position], group_at[position]
+            param = params[position]
             if state.get(param):
                 check_entry(self.owner, names[position], state[param], param, position)
             elif param.grad is None or not start:
                 stateless.append(param)
                 continue
             apart = position if names[position].alone else None
-            waiting[group, param.device, param.dtype, sharding_of(param), apart].append(position)
+            kind = names[position], param.device, param.dtype, sharding_of(param), apart
+            waiting[kind].append(position)
         fresh = [
-            Placed(
-                self._pack(names[positions[0]], [params[i] for i in positions], state),
-                group,
-                positions,
-            )
-            for (group, *_), positions in waiting.items()
+            (self._pack(names[positions[0]], [params[i] for i in positions], state), positions)
+            for positions in waiting.values()
         ]
 
         # Nothing has changed up to here, so an error above loses nothing.
-        for pack, _, _ in fresh:
+        for pack, _ in fresh:
             for param, entry in zip(pack.params, pack.entries, strict=True):
                 for name in (COMPENSATION, *pack.names.optional):
                     state[param].pop(name, None)
                 state[param].update(entry)
         # The op checks the first call's arguments before it writes. Python must check the others'.
-        self.placed = sorted(placed + fresh, key=lambda item: -len(item.positions))
+        self.placed = [
+            Placed(pack, positions, once_if_alike([group_at[i] for i in positions]))
+            for pack, positions in sorted(intact + fresh, key=lambda item: -len(item[1]))
+        ]
         packs = [pack for pack, _, _ in self.placed]
         self._packed = [param for pack in packs if not pack.sharded for param in pack.params]
         self.has_shards = any(pack.sharded for pack in packs)

@@ -14,7 +14,7 @@ from ._batch import Batch
 from ._decay_logs import DecayLogs, Entry, copy_logs, drop_logs
 from ._elementwise import ElementwiseOptimizer
 from ._optimizer import Closure, Group, PerParam, State, all_params, evaluate
-from ._options import FLAG, FRACTION, NON_NEGATIVE, Option, either, one_of
+from ._options import FLAG, FRACTION, NON_NEGATIVE, RATE, Option, either, one_of
 from ._pack import COMPENSATION, StateNames
 from ._sparse_gradients import check_sparse_gradient, rows_of, split_by_layout
 from .functional._sparse_adadelta import SparseDecay
@@ -49,7 +49,7 @@ class Adadelta(ElementwiseOptimizer):
     """
 
     _options: ClassVar[dict[str, Option]] = {
-        "lr": NON_NEGATIVE,
+        "lr": RATE,
         "rho": FRACTION,
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
@@ -210,10 +210,10 @@ def _apply_dense(batch: Batch) -> None:
         state["square_avg"],
         state["acc_delta"],
         state["step"],
-        lr=group["lr"],
+        lr=batch.rate("lr"),
         rho=group["rho"],
         eps=group["eps"],
-        weight_decay=group["weight_decay"],
+        weight_decay=batch.rate("weight_decay"),
         maximize=group["maximize"],
         compensations=state[COMPENSATION],
         packed=batch.packed,

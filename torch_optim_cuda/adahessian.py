@@ -20,6 +20,7 @@ from ._options import (
     LIMIT,
     NON_NEGATIVE,
     POSITIVE,
+    RATE,
     SEED,
     Option,
     check_options,
@@ -69,7 +70,7 @@ class AdaHessian(ElementwiseOptimizer):
 
     _calling_scaler: GradScaler | None = None
     _options: ClassVar[dict[str, Option]] = {
-        "lr": NON_NEGATIVE,
+        "lr": RATE,
         "betas": pair(DECAY),
         "eps": NON_NEGATIVE,
         "weight_decay": NON_NEGATIVE,
@@ -258,10 +259,10 @@ def _apply(batch: Batch, curvature: Curvature) -> None:
         state["exp_hessian_diag_sq"],
         state["step"],
         state["hessian_step"],
-        lr=group["lr"],
+        lr=batch.rate("lr"),
         betas=group["betas"],
         eps=group["eps"],
-        weight_decay=group["weight_decay"],
+        weight_decay=batch.rate("weight_decay"),
         hessian_power=group["hessian_power"],
         average=average,
         max_update=group["max_update"],

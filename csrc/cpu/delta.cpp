@@ -165,10 +165,6 @@ void forward(const Context& context, const Forward<T>& job) {
   });
 }
 
-int64_t capture_id(const Context& /*context*/) {
-  return 0;
-}
-
 TOC_INSTANTIATE_DELTA(update, Update)
 TOC_INSTANTIATE_DELTA(forward, Forward)
 

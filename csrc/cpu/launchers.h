@@ -76,6 +76,11 @@ void reduce_elements(const Context& context, const typename Rule::Options& optio
   partials.used = 1;
 }
 
+template <class Conclusion>
+void conclude(const Context& /*context*/, const Conclusion& conclusion, const Partials& partials) {
+  conclusion(partials.data);
+}
+
 template <class Rule>
 void mean_of_each_block(const Context& context, const typename Rule::Options& options,
                         const Batch<Rule>& batch) {

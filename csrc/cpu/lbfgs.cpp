@@ -86,7 +86,8 @@ class Passes {
   [[nodiscard]] int pair_count() const { return machine_.pair_count(problem_.gram.capacity); }
 
   [[nodiscard]] Stored* pair(int age) const {
-    return problem_.template pair<Stored>(history_, machine_.slot(age, problem_.gram.capacity));
+    return problem_.template pair<Stored>(history_,
+                                          machine_.ring(problem_.gram.capacity).slot(age));
   }
 
   template <class Function>

@@ -51,7 +51,7 @@ class Scratch {
 };
 
 template <class Rule, class T>
-void move_one(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<T> params,
+void move_one(const Context& context, const Vectors<RealOf<T>>& vectors, BatchRows<T> params,
               int64_t row, Batch<Rule>& batch) {
   const auto one = vectors.at(row);
   batch.tasks.assign(1, task_of<Rule>(one.to_move(params.at(row), 0), params.width));
@@ -62,8 +62,8 @@ void move_one(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<T>
 
 template <class T, bool kLimited>
 void advance_batch(const Context& context, const Problem<RealOf<T>>& problems,
-                   const History& history, const Allocate& /*allocate*/, Rows<T> params,
-                   Rows<T> grads, bool move) {
+                   const History& history, const Allocate& /*allocate*/, BatchRows<T> params,
+                   BatchRows<T> grads, bool move) {
   using Real = RealOf<T>;
   using Measure = Rules<T, Real, kLimited>::Measure;
   const Vectors<Real>& vectors = problems.vectors;
@@ -91,7 +91,7 @@ void advance_batch(const Context& context, const Problem<RealOf<T>>& problems,
 }
 
 template <class T, bool kLimited>
-void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<T> params) {
+void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, BatchRows<T> params) {
   for_each_range(context, vectors.count, vectors.length,
                  [&](const Context& own, int64_t begin, int64_t end) {
                    Batch<typename Rules<T, RealOf<T>, kLimited>::Mover> batch;

@@ -26,7 +26,7 @@ inline constexpr int kLeastSummedAhead = 16;
 // Every function that only prefetches must be inlined: GCC drops a call that it finds has no
 // effect.
 template <class T>
-TOC_INLINE void prefetch_row(const Rows& rows, int64_t row, int64_t width) {
+TOC_INLINE void prefetch_row(const Matrix& rows, int64_t row, int64_t width) {
   const auto* first = reinterpret_cast<const char*>(rows.at<T>(row));
   const int64_t last = std::min(width * int64_t{sizeof(T)}, kPrefetchBytes) - 1;
   for (int64_t byte = 0; byte < last; byte += kLineBytes) __builtin_prefetch(first + byte);

@@ -1,6 +1,8 @@
-// Means over blocks of consecutive elements. A few lanes of a warp share each block.
+// Means over blocks of consecutive elements. A few lanes of a warp share each, or for a long one
+// all threads of a thread block.
 #pragma once
 
+#include <cub/block/block_reduce.cuh>
 #include <utility>
 
 #include "cuda/table.cuh"
@@ -24,6 +26,7 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
   static constexpr int64_t kLongestPart = 1 << 16;
 
   static TOC_INLINE int lanes_per_block(int64_t block) {
+    if (block >= 2 * kThreads * kLeastPerLane) return kThreads;
     int lanes = 1;
     while (lanes < 32 && 2 * lanes * kLeastPerLane <= block) lanes *= 2;
     return lanes;
@@ -85,8 +88,12 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
       const int64_t part = at_most(length - done, kLongestPart);
       sum += lane_sum(rule, task, dims, index * block + done, part, lane, lanes);
     }
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      sum += __shfl_xor_sync(0xffffffff, sum, distance);
+    if (lanes == kThreads) {
+      sum = cub::BlockReduce<Real, kThreads>().Sum(sum);
+    } else {
+      for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        sum += __shfl_xor_sync(0xffffffff, sum, distance);
+      }
     }
     if (lane == 0 && length > 0) task.per_tensor.means[index] = sum / static_cast<Real>(length);
   }

@@ -1,4 +1,5 @@
 // Adds a sum of outer products to a matrix, in one pass over it.
+#include "cuda/prefetch.cuh"
 #include "cuda/strip.cuh"
 #include "launch/delta.h"
 
@@ -86,6 +87,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int r = 0; r < kRowsPerWarp; ++r)
       weights[r] = Columns::load(job.weight + at(r), columns_of(r));
+    // There are no registers for the compensations yet.
+    const int column = threadIdx.x % kWarp * Columns::kWidth;
+#pragma unroll
+    for (int r = 0; kIs16Bit<T> && r < kRowsPerWarp; ++r) {
+      if (column < columns_of(r)) cuda::prefetch_sector(job.compensation + at(r) + column);
+    }
 
     // These read memory too, and must not hold up the loads above.
     const int terms = job.terms();
@@ -156,13 +163,6 @@ void update(const Context& context, const Update<T>& job) {
   const int64_t kept = std::max<int64_t>(job.current.rows * std::max(job.outputs, job.inputs), 1);
   keep_factors<<<ceil_div(kept, kThreads), kThreads, 0, stream>>>(job);
   cuda::check(cudaGetLastError());
-}
-
-int64_t capture_id(const Context& context) {
-  cudaStreamCaptureStatus status{};
-  unsigned long long id = 0;
-  cuda::check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(context.stream), &status, &id));
-  return status == cudaStreamCaptureStatusNone ? 0 : static_cast<int64_t>(id) + 1;
 }
 
 TOC_INSTANTIATE_DELTA(update, Update)

@@ -32,6 +32,13 @@ void reduce_elements(const Context& context, const typename Rule::Options& optio
   });
 }
 
+template <class Conclusion>
+void conclude(const Context& context, const Conclusion& conclusion, const Partials& partials) {
+  cuda::conclude_totals<<<1, Conclusion::kTotals * cuda::kWarp, 0,
+                          static_cast<cudaStream_t>(context.stream)>>>(conclusion, partials);
+  cuda::check(cudaGetLastError());
+}
+
 template <class Rule>
 void mean_of_each_block(const Context& context, const typename Rule::Options& options,
                         const Batch<Rule>& batch) {

@@ -79,25 +79,13 @@ __device__ void with_machine(Machine* stored, double* mailbox, const Function& f
   if (mailbox != nullptr) mailbox[threadIdx.x] = copy[threadIdx.x];
 }
 
-// A warp for each measure.
-__device__ void merge_measures(const Partials& partials, double* measures) {
-  const int index = threadIdx.x / kWarp;
-  const auto merge = [&](double a, double b) { return merge_total<Measures>(index, a, b); };
-  double total = 0;
-  for (int i = threadIdx.x % kWarp; i < partials.used; i += kWarp) {
-    total = merge(total, partials.data[i * kMeasureCount + index]);
-  }
-  total = cuda::warp_reduce(total, merge);
-  if (threadIdx.x % kWarp == 0) measures[index] = total;
-}
-
 template <class Real>
 __global__ void __launch_bounds__(kMeasureThreads, 1)
     decide(const __grid_constant__ Problem<Real> problems) {
   const Problem<Real> problem = problems.at(blockIdx.y);
   __shared__ double measures[kMeasureCount];
   const double value = problem.sign * problem.loss.get();
-  merge_measures(problem.measures, measures);
+  cuda::merge_partials<Measures>(problem.measures, measures);
   with_machine(problem.vectors.machine, nullptr, [&](Machine& machine) {
     if (threadIdx.x == 0) machine.evaluate(problem.settings, value, measures);
   });
@@ -106,7 +94,7 @@ __global__ void __launch_bounds__(kMeasureThreads, 1)
 // A shard's measures, and its plans for the history and for the trial's own pair.
 __global__ void __launch_bounds__(kMeasureThreads, 1)
     suppose(Partials partials, const Machine* machine, double* totals, Machine* plans) {
-  merge_measures(partials, totals);
+  cuda::merge_partials<Measures>(partials, totals);
   __syncthreads();
   if (threadIdx.x < 2) plans[threadIdx.x] = supposing_accepted(*machine, totals, threadIdx.x == 1);
 }
@@ -134,7 +122,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Stored* rows[kGroup];
   Block{}.each(kGroup, [&](int row) {
     const int age = max(count - 1 - first - row, 0);
-    rows[row] = problem.template pair<Stored>(history, machine.slot(age, problem.gram.capacity));
+    rows[row] =
+        problem.template pair<Stored>(history, machine.ring(problem.gram.capacity).slot(age));
   });
   double sums[kGroupProducts] = {};
   multiply_group<Real, Stored, kGroup>(
@@ -183,7 +172,7 @@ __global__ void store_pair(const __grid_constant__ Problem<Real> problem,
   if (machine.new_pair == 0 || pack >= packs) return;
   const int capacity = problem.gram.capacity;
   auto* pair = problem.template pair<Stored>(
-      history, machine.slot(machine.pair_count(capacity) - 1, capacity));
+      history, machine.ring(capacity).slot(machine.pair_count(capacity) - 1));
   const NewPair<Real, Stored> made(problem.vectors, machine);
   pack_at<Real>(pair, pack) = made.s(pack);
   pack_at<Real>(pair, packs + pack) = made.y(pack);
@@ -243,7 +232,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int staged = min(count - first, kThreads);
     if (first > 0) __syncthreads();
     Block{}.each(staged, [&](int i) {
-      rows[i] = problem.template pair<Stored>(history, machine.slot(first + i, gram.capacity));
+      rows[i] = problem.template pair<Stored>(history, machine.ring(gram.capacity).slot(first + i));
       terms[i] = direction.expanded(gram.terms[first + i]);
     });
     direction.template add<kPairsInFlight>(staged, [&](int row) { return rows[row]; }, terms);

@@ -24,8 +24,8 @@ __device__ __forceinline__ void apply_to_pack(const VectorOptions& options, cons
 // `lanes` threads measure each stripe of each row. That is a power of two, and at most a warp.
 template <class Rule, class T>
 __global__ void __launch_bounds__(kThreads, cuda::kResidentBlocks<Rule>)
-    measure_rows(const __grid_constant__ Problem<RealOf<T>> problems, Rows<T> params, Rows<T> grads,
-                 int lanes) {
+    measure_rows(const __grid_constant__ Problem<RealOf<T>> problems, BatchRows<T> params,
+                 BatchRows<T> grads, int lanes) {
   const int stripes = problems.measures.used;
   const int64_t team = int64_t{blockIdx.x} * (kThreads / lanes) + threadIdx.x / lanes;
   const int64_t row = stripes == 1 ? team : team / stripes;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, cuda::kResidentBlocks<Rule>)
 
 template <class Rule, class T>
 __global__ void __launch_bounds__(kThreads)
-    move_rows(const __grid_constant__ Vectors<RealOf<T>> vectors, Rows<T> params) {
+    move_rows(const __grid_constant__ Vectors<RealOf<T>> vectors, BatchRows<T> params) {
   const int64_t packs = vectors.length / kWidth<RealOf<T>>;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t row = index / packs;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, bool kLimited>
 void advance_batch(const Context& context, const Problem<RealOf<T>>& given, const History& history,
-                   const Allocate& allocate, Rows<T> params, Rows<T> grads, bool move) {
+                   const Allocate& allocate, BatchRows<T> params, BatchRows<T> grads, bool move) {
   using Real = RealOf<T>;
   const int64_t count = given.vectors.count;
   const int64_t packs = given.vectors.length / kWidth<Real>;
@@ -102,7 +102,7 @@ void advance_batch(const Context& context, const Problem<RealOf<T>>& given, cons
 }
 
 template <class T, bool kLimited>
-void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<T> params) {
+void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, BatchRows<T> params) {
   const int64_t packs = vectors.count * vectors.length / kWidth<RealOf<T>>;
   move_rows<typename Rules<T, RealOf<T>, kLimited>::Mover>
       <<<ceil_div(packs, kThreads), kThreads, 0, static_cast<cudaStream_t>(context.stream)>>>(

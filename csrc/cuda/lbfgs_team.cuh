@@ -85,11 +85,8 @@ __global__ void __launch_bounds__(kTeamsBlock, kTeamsBlocksPerSm)
   pairs += problem.history_offset;
   team.once([&] { machine.evaluate(problem.settings, value, measures); });
 
-  const int oldest = machine.slot(0, capacity);
-  const auto pair = [&](int age) {
-    return pairs +
-           2 * vectors.length * (oldest + age < capacity ? oldest + age : oldest + age - capacity);
-  };
+  const Ring ring = machine.ring(capacity);
+  const auto pair = [&](int age) { return pairs + 2 * vectors.length * ring.slot(age); };
   if (machine.needs_products()) {
     const int count = machine.pair_count(capacity);
     for (int first = 0; first < count; first += kTeamGroup) {

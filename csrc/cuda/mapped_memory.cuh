@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "cuda/table.cuh"
+#include "cuda/runtime.cuh"
 
 namespace toc::cuda {
 

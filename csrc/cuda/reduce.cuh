@@ -86,12 +86,26 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Rule>)
   });
 }
 
-inline int multiprocessor_count() {
-  int device = 0;
-  int multiprocessors = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  return multiprocessors;
+// A warp merges each of the totals.
+template <class Rule>
+__device__ void merge_partials(const Partials& partials, double* totals) {
+  const int index = threadIdx.x / kWarp;
+  const auto merge = [&](double a, double b) { return merge_total<Rule>(index, a, b); };
+  double total = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x % kWarp; i < partials.used; i += kWarp) {
+    total = merge(total, partials.data[i * Rule::kTotals + index]);
+  }
+  total = warp_reduce(total, merge);
+  if (threadIdx.x % kWarp == 0) totals[index] = total;
+}
+
+template <class Conclusion>
+__global__ void conclude_totals(Conclusion conclusion, Partials partials) {
+  __shared__ double totals[Conclusion::kTotals];
+  merge_partials<Conclusion>(partials, totals);
+  __syncthreads();
+  if (threadIdx.x == 0) conclusion(totals);
 }
 
 }  // namespace toc::cuda

@@ -66,10 +66,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Rule::Solver::Real) 
 // Also allows the kernels that much shared memory.
 template <class Rule>
 RowCapacity row_capacity() {
-  int device = 0;
-  int shared_bytes = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   const int item_bytes = shared_bytes > 3 * kLargeItemBytes ? kLargeItemBytes : kSmallItemBytes;
   int blocks = INT_MAX;
   const auto prepare = [&](auto kernel) {

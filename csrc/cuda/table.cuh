@@ -1,14 +1,12 @@
 // Hands a batch to a kernel in its arguments: no copy to the device, and a graph can capture it.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <climits>
 #include <cstring>
 #include <span>
 #include <stdexcept>
-#include <string>
 
+#include "cuda/runtime.cuh"
 #include "launch/launchers.h"
 
 namespace toc::cuda {
@@ -57,13 +55,6 @@ struct Table {
             tile - first_tiles[low]};
   }
 };
-
-inline void check(cudaError_t error) {
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("torch_optim_cuda: CUDA error: ") +
-                             cudaGetErrorString(error));
-  }
-}
 
 // `first_tiles` has one more entry than `tasks`: the total.
 template <size_t kBytes, class Rule>

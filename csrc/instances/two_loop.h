@@ -7,6 +7,6 @@ namespace toc {
 
 TOC_INSTANTIATE_REDUCTION(two_loop::Pass<float>)
 TOC_INSTANTIATE_REDUCTION(two_loop::Pass<double>)
-TOC_INSTANTIATE(for_each_element, two_loop::Weigh)
+template void conclude(const Context&, const two_loop::Weigh&, const Partials&);
 
 }  // namespace toc

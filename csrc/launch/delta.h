@@ -73,9 +73,6 @@ struct Forward {
 template <class T>
 void forward(const Context& context, const Forward<T>& job);
 
-// Tells one capture of a CUDA graph from another. It is 0 outside any.
-int64_t capture_id(const Context& context);
-
 }  // namespace toc::delta
 
 #define TOC_INSTANTIATE_DELTA(function, Job)                    \

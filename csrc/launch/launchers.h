@@ -16,6 +16,9 @@ struct Context {
   void (*parallel_for)(int64_t count, Work work, void* argument) = nullptr;  // CPU
 };
 
+// Tells one capture of a CUDA graph from another. It is 0 outside any.
+int64_t capture_id(const Context& context);
+
 // Applies the rule to every element of every task.
 template <class Rule>
 void for_each_element(const Context& context, const typename Rule::Options& options,
@@ -33,6 +36,10 @@ struct Partials {
 template <class Rule>
 void reduce_elements(const Context& context, const typename Rule::Options& options,
                      const Batch<Rule>& batch, Partials& partials);
+
+// Calls `conclusion(totals)` once, where the totals lie. It has the rule's kTotals and kSums.
+template <class Conclusion>
+void conclude(const Context& context, const Conclusion& conclusion, const Partials& partials);
 
 // Writes to `per_tensor.means` the mean of the rule's result over every `per_tensor.block`
 // elements. The last block may be shorter. The batch must be in row-major order.

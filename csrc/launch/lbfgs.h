@@ -162,7 +162,7 @@ void survey(const Context& context, const Problem<Real>& problem, const History&
 
 // The parameters of a batch, or their gradients: one row of `width` numbers for each problem.
 template <class T>
-struct Rows {
+struct BatchRows {
   T* data;
   int64_t width;
 
@@ -181,11 +181,11 @@ TOC_INLINE Task<Rule> task_of(const OperandsOf& operands, int64_t width) {
 // Measures and advances every problem of a batch, and with `move` writes its next trial point.
 template <class T, bool kLimited>
 void advance_batch(const Context& context, const Problem<RealOf<T>>& problems,
-                   const History& history, const Allocate& allocate, Rows<T> params, Rows<T> grads,
-                   bool move);
+                   const History& history, const Allocate& allocate, BatchRows<T> params,
+                   BatchRows<T> grads, bool move);
 
 template <class T, bool kLimited>
-void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<T> params);
+void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, BatchRows<T> params);
 
 }  // namespace toc::lbfgs
 
@@ -204,11 +204,11 @@ void move_batch(const Context& context, const Vectors<RealOf<T>>& vectors, Rows<
   TOC_INSTANTIATE_LBFGS_FOR(double, BFloat16) \
   TOC_INSTANTIATE_LBFGS_FOR(double, Half)
 
-#define TOC_INSTANTIATE_BATCH_FOR(T, kLimited)                                                \
-  template void advance_batch<T, kLimited>(const Context&, const Problem<RealOf<T>>&,         \
-                                           const History&, const Allocate&, Rows<T>, Rows<T>, \
-                                           bool);                                             \
-  template void move_batch<T, kLimited>(const Context&, const Vectors<RealOf<T>>&, Rows<T>);
+#define TOC_INSTANTIATE_BATCH_FOR(T, kLimited)                                            \
+  template void advance_batch<T, kLimited>(const Context&, const Problem<RealOf<T>>&,     \
+                                           const History&, const Allocate&, BatchRows<T>, \
+                                           BatchRows<T>, bool);                           \
+  template void move_batch<T, kLimited>(const Context&, const Vectors<RealOf<T>>&, BatchRows<T>);
 
 #define TOC_INSTANTIATE_BATCH(kLimited)         \
   TOC_INSTANTIATE_BATCH_FOR(float, kLimited)    \

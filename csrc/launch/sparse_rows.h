@@ -7,7 +7,7 @@
 namespace toc::sparse {
 
 // A tensor as a matrix of reals.
-struct Rows {
+struct Matrix {
   void* data = nullptr;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
@@ -21,14 +21,14 @@ struct Rows {
 struct Table {
   static constexpr size_t kMostOperands = 4;
 
-  Rows operands[kMostOperands];  // The rule's, in order.
+  Matrix operands[kMostOperands];  // The rule's, in order.
   int64_t rows;
   int64_t width;
   DecayLog log;
 };
 
 struct Gradient {
-  Rows rows;  // One for each lookup.
+  Matrix rows;  // One for each lookup.
   Entries entries;
 };
 

@@ -54,6 +54,10 @@ struct View {
   bool complex;
   bool contiguous;
 
+  template <class T>
+  [[nodiscard]] T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
   [[nodiscard]] int64_t parts() const { return complex ? 2 : 1; }
   [[nodiscard]] int64_t reals() const { return numel * parts(); }
   [[nodiscard]] int64_t element_bytes() const { return byte_size(dtype) * parts(); }

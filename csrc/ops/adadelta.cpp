@@ -8,9 +8,11 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
               const Tensors& acc_delta_list, const Tensors& compensation_list,
               const Tensors& step_list, const std::optional<Tensor>& layout, const Integers& rows,
               double lr_value, const std::optional<Tensor>& lr_tensor, double rho, double eps,
-              double weight_decay, bool maximize) {
+              double weight_decay, bool maximize, const std::optional<Floats>& lr_scales,
+              const std::optional<Floats>& decay_scales) {
   Call call("adadelta_", "params", param_list, Use::kWrite);
   const AdadeltaOptions options(call, lr_value, lr_tensor, rho, eps, weight_decay, maximize);
+  const ScaleLists scales(call, lr_tensor, lr_scales, decay_scales);
 
   const Views params = call.params();
   const Views grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead);
@@ -27,7 +29,8 @@ void adadelta(const Tensors& param_list, const Tensors& grad_list, const Tensors
     for (const size_t i : positions) {
       batch.add(params[i],
                 {params[i].strided(), grads[i].strided(), square_avgs[i].strided(),
-                 acc_deltas[i].strided(), kIs16Bit<T> ? compensations[i].strided() : Strided{}});
+                 acc_deltas[i].strided(), kIs16Bit<T> ? compensations[i].strided() : Strided{}},
+                scales.of<T>(i));
     }
     for_each_element(scope.context, options.for_rule<T>(), batch);
   });
@@ -38,7 +41,7 @@ const Op kAdadelta(
     "adadelta_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] square_avgs, "
     "Tensor(c!)[] acc_deltas, Tensor(d!)[] compensations, Tensor(e!)[] steps, Tensor? layout, "
     "int[] rows, float lr, Tensor? lr_tensor, float rho, float eps, float weight_decay, "
-    "bool maximize) -> ()",
+    "bool maximize, float[]? lr_scales=None, float[]? decay_scales=None) -> ()",
     TORCH_BOX(&adadelta));
 
 }  // namespace

@@ -16,6 +16,7 @@ struct Operands {
   Views params, grads, curvatures, exp_avgs, exp_hessian_diag_sqs, compensations;
   Views steps, hessian_steps;
   Difference difference;
+  ScaleLists scales;
   std::optional<int64_t> block;
 
   // Real numbers in each of a parameter's averaging blocks. A convolution's kernel spans all
@@ -88,10 +89,11 @@ class Update {
               {x_.params[i].strided(), x_.grads[i].strided(), measured, x_.exp_avgs[i].strided(),
                x_.exp_hessian_diag_sqs[i].strided(),
                kIs16Bit<T> ? x_.compensations[i].strided() : Strided{}},
-              {.steps = reinterpret_cast<const float*>(x_.steps[i].data),
-               .measurements = reinterpret_cast<const float*>(x_.hessian_steps[i].data),
+              {.steps = x_.steps[i].as<float>(),
+               .measurements = x_.hessian_steps[i].as<float>(),
                .block = block,
-               .least_relative = x_.difference.least_relative<T>(i)});
+               .least_relative = x_.difference.least_relative<T>(i),
+               .scales = x_.scales.of<T>(i)});
   }
 
   void launch() {
@@ -136,7 +138,8 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
                 const std::optional<Tensor>& beta1_tensor, double beta2, double eps,
                 double weight_decay, double hessian_power, std::optional<int64_t> block,
                 double max_update, bool bias_correction, bool maximize, bool skip_non_finite,
-                std::optional<double> delta, const Integers& precisions) {
+                std::optional<double> delta, const Integers& precisions,
+                const std::optional<Floats>& lr_scales, const std::optional<Floats>& decay_scales) {
   Call call("adahessian_", "params", params, Use::kWrite);
   const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
   const double beta1 =
@@ -160,6 +163,7 @@ void adahessian(const Tensors& params, const Tensors& grads, const Tensors& curv
       .steps = state.counters("steps", steps),
       .hessian_steps = state.counters("hessian_steps", hessian_steps),
       .difference = Difference(call, delta, precisions),
+      .scales = ScaleLists(call, lr_tensor, lr_scales, decay_scales),
       .block = block};
   call.require_disjoint();
 
@@ -196,8 +200,8 @@ const Op kAdahessian(
     "Tensor(e!)[] steps, Tensor(f!)[] hessian_steps, Tensor? layout, int[] rows, float lr, "
     "Tensor? lr_tensor, float beta1, Tensor? beta1_tensor, float beta2, float eps, "
     "float weight_decay, float hessian_power, int? block, float max_update, "
-    "bool bias_correction, bool maximize, bool skip_non_finite, float? delta, int[] precisions) "
-    "-> ()",
+    "bool bias_correction, bool maximize, bool skip_non_finite, float? delta, int[] precisions, "
+    "float[]? lr_scales=None, float[]? decay_scales=None) -> ()",
     TORCH_BOX(&adahessian));
 
 }  // namespace

@@ -21,6 +21,10 @@ DeviceScope::DeviceScope(Device /*device*/) {
   };
 }
 
+int64_t capture_id(const Context& /*context*/) {
+  return 0;
+}
+
 Op::Op(const char* schema, Kernel kernel) {
   static Library schemas(Library::Kind::DEF, kNamespace, nullptr, __FILE__, __LINE__);
   // This key also catches sparse tensors and devices that have no library, and the argument checks

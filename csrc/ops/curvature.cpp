@@ -16,7 +16,7 @@ ProbeKey probe_key(const Call& call, int64_t seed, const Tensor& draw, int64_t s
   if (counter.numel != 1) call.name("draw").fail("must be one number");
   if (!std::in_range<uint32_t>(sample)) call.name("sample").fail("is out of range: ", sample);
   return {.seed = static_cast<uint64_t>(seed),
-          .draw = reinterpret_cast<const int64_t*>(counter.data),
+          .draw = counter.as<int64_t>(),
           .sample = static_cast<uint32_t>(sample)};
 }
 

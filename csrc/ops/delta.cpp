@@ -1,6 +1,6 @@
 #include "launch/delta.h"
 
-#include <algorithm>
+#include <array>
 
 #include "ops/options.h"
 #include "ops/overlap.h"
@@ -35,8 +35,9 @@ class RuleOptions {
 void delta_rule(const Tensors& param_list, const Tensors& grad_list, const Tensors& previous_list,
                 const Tensors& compensation_list, const std::optional<Tensor>& layout,
                 const Integers& rows, double lr, const std::optional<Tensor>& lr_tensor,
-                double momentum, bool maximize) {
+                double momentum, bool maximize, const std::optional<Floats>& lr_scales) {
   Call call("delta_rule_", "params", param_list, Use::kWrite);
+  const ScaleLists scales(call, lr_tensor, lr_scales, std::nullopt);
   const RuleOptions options(call, lr, lr_tensor, momentum, maximize);
   const Views params = call.params();
   const Views grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead);
@@ -49,27 +50,13 @@ void delta_rule(const Tensors& param_list, const Tensors& grad_list, const Tenso
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     Batch<DeltaRule<T>> batch(positions.size());
     for (const size_t i : positions) {
-      batch.add(params[i], {params[i].strided(), grads[i].strided(), previous[i].strided(),
-                            kIs16Bit<T> ? compensations[i].strided() : Strided{}});
+      batch.add(params[i],
+                {params[i].strided(), grads[i].strided(), previous[i].strided(),
+                 kIs16Bit<T> ? compensations[i].strided() : Strided{}},
+                scales.of<T>(i));
     }
     for_each_element(scope.context, options.as<T>(), batch);
   });
-}
-
-constexpr int64_t kAny = -1;
-
-void require_array(const View& view, DType dtype, std::initializer_list<int64_t> shape,
-                   const Name& name) {
-  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
-  if (view.dtype != dtype || view.complex ||
-      !std::ranges::equal(std::span(view.sizes, view.rank), shape, fits)) {
-    name.fail("has dtype ", describe(view.dtype, view.complex), " and shape ",
-              describe(view.sizes, view.rank), ", but must have ", describe(dtype, false), " and ",
-              describe(shape.begin(), static_cast<int>(shape.size())), ", where -1 is any size");
-  }
-  if (!view.contiguous || !is_aligned(view.data, byte_size(dtype))) {
-    name.fail("must be contiguous and aligned to its dtype");
-  }
 }
 
 // A call on one weight matrix, whose other arguments are plain arrays.
@@ -77,7 +64,8 @@ class LayerCall : public Call {
  public:
   LayerCall(const char* op, const Tensors& weights, Use use) : Call(op, "weight", weights, use) {
     if (weights.size() != 1) name("weight").fail("must be a list of one tensor");
-    require_array(weight(), weight().dtype, {kAny, kAny}, name("weight"));
+    require_array(weight(), weight().dtype, std::array{kAnySize, kAnySize},
+                  byte_size(weight().dtype), name("weight"));
   }
 
   [[nodiscard]] const View& weight() const { return params()[0]; }
@@ -88,16 +76,11 @@ class LayerCall : public Call {
              std::initializer_list<int64_t> shape, Use use) {
     const View view = floating_view(tensor, name(argument));
     require_device(tensor, name(argument));
-    require_array(view, dtype, shape, name(argument));
+    require_array(view, dtype, shape, byte_size(dtype), name(argument));
     add_list(argument, {view}, use);
     return view;
   }
 };
-
-template <class T>
-T* data_of(const View& view) {
-  return reinterpret_cast<T*>(view.data);
-}
 
 void factored_delta_rule(const Tensors& weights, const Tensor& output_grad_tensor,
                          const Tensor& input_tensor, const Tensor& previous_output_grad_tensor,
@@ -109,7 +92,7 @@ void factored_delta_rule(const Tensors& weights, const Tensor& output_grad_tenso
   const RuleOptions options(call, lr, lr_tensor, momentum, maximize);
   const DType dtype = call.weight().dtype;
   const View output_grads =
-      call.array("output_grads", output_grad_tensor, dtype, {kAny, call.outputs()}, Use::kRead);
+      call.array("output_grads", output_grad_tensor, dtype, {kAnySize, call.outputs()}, Use::kRead);
   const int64_t rows = output_grads.sizes[0];
   const View inputs = call.array("inputs", input_tensor, dtype, {rows, call.inputs()}, Use::kRead);
   // The search for overlap lets a gradient be its parameter, but a factor is read many times.
@@ -118,7 +101,7 @@ void factored_delta_rule(const Tensors& weights, const Tensor& output_grad_tenso
   }
   const View previous_output_grads =
       call.array("previous_output_grads", previous_output_grad_tensor, dtype,
-                 {kAny, call.outputs()}, Use::kWrite);
+                 {kAnySize, call.outputs()}, Use::kWrite);
   const int64_t room = previous_output_grads.sizes[0];
   if (room < rows || room > kMostRows) {
     call.name("previous_output_grads")
@@ -131,26 +114,25 @@ void factored_delta_rule(const Tensors& weights, const Tensor& output_grad_tenso
   if (compensation_tensor.has_value() != (dtype != real_of(dtype))) {
     call.name("compensation").fail("must be given if and only if the weight has 16 bits");
   }
-  float* compensation =
-      compensation_tensor
-          ? data_of<float>(call.array("compensation", *compensation_tensor, DType::kFloat32,
-                                      {call.outputs(), call.inputs()}, Use::kWrite))
-          : nullptr;
+  float* compensation = compensation_tensor
+                            ? call.array("compensation", *compensation_tensor, DType::kFloat32,
+                                         {call.outputs(), call.inputs()}, Use::kWrite)
+                                  .as<float>()
+                            : nullptr;
   call.require_disjoint();
 
   const DeviceScope scope = call.enter_device();
   if (call.weight().numel == 0) return;
   with_type(dtype, [&]<class T> {
-    delta::update<T>(
-        scope.context,
-        {call.outputs(),
-         call.inputs(),
-         data_of<T>(call.weight()),
-         compensation,
-         {data_of<T>(output_grads), data_of<T>(inputs), static_cast<int>(rows)},
-         {data_of<T>(previous_output_grads), data_of<T>(previous_inputs), static_cast<int>(room)},
-         data_of<float>(previous_rows),
-         options.as<T>()});
+    delta::update<T>(scope.context, {call.outputs(),
+                                     call.inputs(),
+                                     call.weight().as<T>(),
+                                     compensation,
+                                     {output_grads.as<T>(), inputs.as<T>(), static_cast<int>(rows)},
+                                     {previous_output_grads.as<T>(), previous_inputs.as<T>(),
+                                      static_cast<int>(room)},
+                                     previous_rows.as<float>(),
+                                     options.as<T>()});
   });
 }
 
@@ -158,7 +140,8 @@ Tensor delta_forward(const Tensors& weights, const Tensor& input_tensor,
                      const std::optional<Tensor>& bias_tensor, int64_t activation) {
   LayerCall call("delta_forward", weights, Use::kRead);
   const DType dtype = call.weight().dtype;
-  const View input = call.array("input", input_tensor, dtype, {kAny, call.inputs()}, Use::kRead);
+  const View input =
+      call.array("input", input_tensor, dtype, {kAnySize, call.inputs()}, Use::kRead);
   const char* bias =
       bias_tensor ? call.array("bias", *bias_tensor, dtype, {call.outputs()}, Use::kRead).data
                   : nullptr;
@@ -172,24 +155,24 @@ Tensor delta_forward(const Tensors& weights, const Tensor& input_tensor,
   if (rows == 0 || call.outputs() == 0) return output;
   with_type(dtype, [&]<class T> {
     delta::forward<T>(scope.context,
-                      {rows, call.outputs(), call.inputs(), data_of<T>(input),
-                       data_of<T>(call.weight()), reinterpret_cast<const T*>(bias),
-                       static_cast<T*>(output.data_ptr()), static_cast<Activation>(activation)});
+                      {rows, call.outputs(), call.inputs(), input.as<T>(), call.weight().as<T>(),
+                       reinterpret_cast<const T*>(bias), static_cast<T*>(output.data_ptr()),
+                       static_cast<Activation>(activation)});
   });
   return output;
 }
 
-int64_t capture_id(const Tensor& like) {
+int64_t capture_id_op(const Tensor& like) {
   floating_view(like, {"capture_id", "like"});
-  return delta::capture_id(DeviceScope(device_of(like)).context);
+  return capture_id(DeviceScope(device_of(like)).context);
 }
 
-const Op kCaptureId("capture_id(Tensor like) -> int", TORCH_BOX(&capture_id));
+const Op kCaptureId("capture_id(Tensor like) -> int", TORCH_BOX(&capture_id_op));
 
 const Op kDeltaRule(
     "delta_rule_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] previous_grads, "
     "Tensor(c!)[] compensations, Tensor? layout, int[] rows, float lr, Tensor? lr_tensor, "
-    "float momentum, bool maximize) -> ()",
+    "float momentum, bool maximize, float[]? lr_scales=None) -> ()",
     TORCH_BOX(&delta_rule));
 
 const Op kFactoredDeltaRule(

@@ -58,8 +58,8 @@ Scalar<double> losses_of_batch(const Call& call, int64_t count,
               describe(view.dtype, view.complex), " and shape ", describe(view.sizes, view.rank));
   }
   require_aligned(view, name);
-  if (view.dtype == DType::kFloat32) return {0, reinterpret_cast<const float*>(view.data), nullptr};
-  return {0, nullptr, reinterpret_cast<const double*>(view.data)};
+  if (view.dtype == DType::kFloat32) return {0, view.as<float>(), nullptr};
+  return {0, nullptr, view.as<double>()};
 }
 
 void* host_report(Call& call, const Tensor& tensor) {

@@ -57,8 +57,8 @@ class Buffers {
   }
 
   template <class T>
-  [[nodiscard]] Rows<T> rows(Views views) const {
-    return {reinterpret_cast<T*>(views[0].data), width_};
+  [[nodiscard]] BatchRows<T> rows(Views views) const {
+    return {views[0].as<T>(), width_};
   }
 
   void require_rows(const char* argument, Views views) const {
@@ -125,15 +125,7 @@ class Buffers {
     const Name name = call_.name(argument);
     const View view = floating_view(tensor, name);
     call_.require_device(tensor, name);
-    if (view.dtype != dtype || view.complex ||
-        !std::ranges::equal(std::span(view.sizes, view.rank), shape)) {
-      name.fail("must have dtype ", describe(dtype, false), " and shape ",
-                describe(shape.data(), static_cast<int>(shape.size())), ", but has ",
-                describe(view.dtype, view.complex), " and ", describe(view.sizes, view.rank));
-    }
-    if (!view.contiguous || !is_aligned(view.data, 16)) {
-      name.fail("must be contiguous and aligned to 16 bytes");
-    }
+    require_array(view, dtype, shape, 16, name);
     call_.add_packed(argument, {}, view);
     return view.data;
   }

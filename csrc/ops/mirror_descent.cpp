@@ -62,21 +62,26 @@ struct Lists {
   Views buffers;
   Views remainders;
   Views compensations;
+  ScaleLists scales;
 };
 
-template <class Rule>
+template <template <class> class RuleOf, class T, class Rule = RuleOf<T>>
 void step_elements(const Context& context, const typename Rule::Options& options,
                    const Lists& lists, std::span<const size_t> positions) {
   Batch<Rule> batch(positions.size());
   for (const size_t i : positions) {
     const View& param = lists.params[i];
     const auto of = [&](Views list) { return list.empty() ? param.absent() : list[i].strided(); };
+    const auto scales = lists.scales.of<T>(i);
     if constexpr (HasSeldomOperand<Rule>) {
-      batch.add(param, {param.strided(), of(lists.grads), of(lists.buffers), of(lists.remainders),
-                        of(lists.compensations)});
+      batch.add(param,
+                {param.strided(), of(lists.grads), of(lists.buffers), of(lists.remainders),
+                 of(lists.compensations)},
+                scales);
     } else {
       batch.add(param,
-                {param.strided(), of(lists.grads), of(lists.buffers), of(lists.compensations)});
+                {param.strided(), of(lists.grads), of(lists.buffers), of(lists.compensations)},
+                scales);
     }
   }
   for_each_element(context, options, batch);
@@ -87,17 +92,17 @@ void step_elements(const Context& context, const mirror::Options<RealOf<T>>& opt
                    const Lists& lists, std::span<const size_t> positions) {
   switch (options.map) {
     case Map::kEuclidean:
-      return step_elements<mirror::EuclideanStep<T>>(context, options, lists, positions);
+      return step_elements<mirror::EuclideanStep, T>(context, options, lists, positions);
     case Map::kNegativeEntropy:
     case Map::kSignedEntropy:
-      return step_elements<mirror::EntropyStep<T>>(context, options, lists, positions);
+      return step_elements<mirror::EntropyStep, T>(context, options, lists, positions);
     case Map::kLogBarrier:
     case Map::kReverseKl:
-      return step_elements<mirror::BarrierStep<T>>(context, options, lists, positions);
+      return step_elements<mirror::BarrierStep, T>(context, options, lists, positions);
     case Map::kPNorm:
-      return step_elements<mirror::PNormStep<T>>(context, options, lists, positions);
+      return step_elements<mirror::PNormStep, T>(context, options, lists, positions);
     case Map::kElasticNet:
-      return step_elements<mirror::ElasticNetStep<T>>(context, options, lists, positions);
+      return step_elements<mirror::ElasticNetStep, T>(context, options, lists, positions);
   }
 }
 
@@ -130,13 +135,31 @@ void step_rows(const Context& context, const mirror::Options<RealOf<T>>& options
   }
 }
 
+// The row kernels have no scales, so each run of parameters with the same ones is a launch.
+template <class T>
+void step_rows(const Context& context, const mirror::Options<RealOf<T>>& options, int64_t dim,
+               const Lists& lists, std::span<const size_t> positions, Device device) {
+  while (!positions.empty()) {
+    const auto scales = lists.scales.of<T>(positions.front());
+    const size_t run =
+        std::ranges::find_if(positions, [&](size_t i) { return lists.scales.of<T>(i) != scales; }) -
+        positions.begin();
+    auto scaled = options;
+    scaled.lr.value *= scales.lr;
+    scaled.weight_decay *= scales.weight_decay;
+    step_rows<T>(context, scaled, rows_along(dim, lists, positions.first(run)), device);
+    positions = positions.subspan(run);
+  }
+}
+
 void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const Tensors& buffer_list,
                     const Tensors& remainder_list, const Tensors& compensation_list,
                     const std::optional<Tensor>& layout, const Integers& rows, double lr_value,
                     const std::optional<Tensor>& lr_tensor, double momentum_value,
                     const std::optional<Tensor>& momentum_tensor, const Text& mirror_map,
                     std::optional<int64_t> simplex_dim, double weight_decay, double floor, double p,
-                    double l1, bool maximize) {
+                    double l1, bool maximize, const std::optional<Floats>& lr_scales,
+                    const std::optional<Floats>& decay_scales) {
   Call call("mirror_descent_", "params", param_list, Use::kWrite);
   const MapInfo& info = find_map(call, mirror_map.value);
   const auto lr = Override::non_negative(call, "lr", lr_value, lr_tensor);
@@ -161,28 +184,24 @@ void mirror_descent(const Tensors& param_list, const Tensors& grad_list, const T
       .grads = call.like_params("grads", grad_list, Typed::kAsParam, Use::kRead),
       .buffers = buffer_list.empty() ? Views{} : state.moments("momentum_buffers", buffer_list),
       .remainders = info.has_remainder ? state.moments("remainders", remainder_list) : Views{},
-      .compensations = state.compensations(compensation_list)};
+      .compensations = state.compensations(compensation_list),
+      .scales = ScaleLists(call, lr_tensor, lr_scales, decay_scales)};
   call.require_disjoint();
 
   const DeviceScope scope = call.enter_device();
   call.for_each_type([&]<class T>(std::span<const size_t> positions) {
     using Real = RealOf<T>;
-    // An option beyond the type's range must not turn into an infinity, and then 0 × ∞.
-    const auto narrowed = [](double value) {
-      return static_cast<Real>(std::min<double>(value, kLargest<Real>));
-    };
     const mirror::Options<Real> options{.lr = lr.scalar<Real>(),
                                         .momentum = momentum.scalar<Real>(),
-                                        .weight_decay = narrowed(weight_decay),
+                                        .weight_decay = narrowed<Real>(weight_decay),
                                         .grad_sign = static_cast<Real>(maximize ? -1 : 1),
                                         .floor = static_cast<Real>(floor),
-                                        .p_minus_one = narrowed(p - 1),
-                                        .l1 = narrowed(l1),
+                                        .p_minus_one = narrowed<Real>(p - 1),
+                                        .l1 = narrowed<Real>(l1),
                                         .least_positive = kLeastPositive<T>,
                                         .map = info.map};
     if (simplex_dim) {
-      step_rows<T>(scope.context, options, rows_along(*simplex_dim, lists, positions),
-                   call.device());
+      step_rows<T>(scope.context, options, *simplex_dim, lists, positions, call.device());
     } else {
       step_elements<T>(scope.context, options, lists, positions);
     }
@@ -193,7 +212,8 @@ const Op kMirrorDescent(
     "mirror_descent_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] momentum_buffers, "
     "Tensor(c!)[] remainders, Tensor(d!)[] compensations, Tensor? layout, int[] rows, float lr, "
     "Tensor? lr_tensor, float momentum, Tensor? momentum_tensor, str mirror_map, "
-    "int? simplex_dim, float weight_decay, float floor, float p, float l1, bool maximize) -> ()",
+    "int? simplex_dim, float weight_decay, float floor, float p, float l1, bool maximize, "
+    "float[]? lr_scales=None, float[]? decay_scales=None) -> ()",
     TORCH_BOX(&mirror_descent));
 
 }  // namespace

@@ -1,14 +1,16 @@
 // Checks of an op's hyperparameters.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
-#include <cstring>
+#include <limits>
 #include <optional>
 #include <string>
 
 #include "ops/call.h"
 #include "ops/overlap.h"
 #include "rules/curvature.h"
+#include "rules/scales.h"
 
 namespace toc {
 
@@ -30,19 +32,27 @@ inline void require_fraction(const Name& name, double value) {
   if (!(value >= 0 && value <= 1)) name.fail("must be between 0 and 1, got ", value);
 }
 
+// An option beyond the type's range must not turn into an infinity, and then 0 × ∞.
+template <class Real>
+Real narrowed(double value) {
+  return static_cast<Real>(std::min<double>(value, std::numeric_limits<Real>::max()));
+}
+
 // A number that a one-element tensor may override. One on the CPU is read now, and one on the
 // parameters' GPU by the kernel.
 class Override {
  public:
   Override(const Call& call, const Name& name, double value, const std::optional<Tensor>& tensor)
       : value_(value) {
-    if (tensor) read(call, name, *tensor);
+    if (tensor) take(call, name, *tensor);
   }
 
   // For a number that the kernel reads while it writes the parameters.
   static Override non_negative(const Call& call, const char* argument, double value,
                                const std::optional<Tensor>& tensor) {
-    const Override result(call, call.name(argument), value, tensor);
+    Override result(call, call.name(argument), value, tensor);
+    // A schedule that ends at zero can land just below it by rounding.
+    if (result.value_ < 0 && result.value_ > -1e-12) result.value_ = 0;
     if (tensor && result.is_on_device()) require_outside_params(call, call.name(argument), *tensor);
     require_non_negative(call.name(argument), result.value_);
     return result;
@@ -68,7 +78,7 @@ class Override {
     }
   }
 
-  void read(const Call& call, const Name& name, const Tensor& tensor) {
+  void take(const Call& call, const Name& name, const Tensor& tensor) {
     const View view = floating_view(tensor, name);
     if (view.reals() != 1 || view.dtype != real_of(view.dtype)) {
       name.fail("must be one float32 or float64 number, got ", describe(view.dtype, view.complex),
@@ -76,24 +86,50 @@ class Override {
     }
     const bool single = view.dtype == DType::kFloat32;
     if (device_of(tensor).type == aoti_torch_device_type_cpu()) {
-      value_ = single ? unaligned<float>(view) : unaligned<double>(view);
+      value_ = single ? read(view.as<float>()) : read(view.as<double>());
     } else {
       call.require_device(tensor, name);
-      as_float_ = single ? reinterpret_cast<const float*>(view.data) : nullptr;
-      as_double_ = single ? nullptr : reinterpret_cast<const double*>(view.data);
+      as_float_ = single ? view.as<float>() : nullptr;
+      as_double_ = single ? nullptr : view.as<double>();
     }
-  }
-
-  template <class Real>
-  static double unaligned(const View& view) {
-    Real value = 0;
-    std::memcpy(&value, view.data, sizeof(value));
-    return value;
   }
 
   double value_;
   const float* as_float_ = nullptr;
   const double* as_double_ = nullptr;
+};
+
+// The factors on lr and on weight_decay. Each list has one for every parameter, or is absent.
+class ScaleLists {
+ public:
+  ScaleLists(const Call& call, const std::optional<Tensor>& lr_tensor,
+             const std::optional<Floats>& lr, const std::optional<Floats>& weight_decay)
+      : lr_(checked(call, "lr_scales", lr)),
+        weight_decay_(checked(call, "decay_scales", weight_decay)) {
+    if (lr && lr_tensor) call.name("lr_scales").fail("must be None beside an lr_tensor");
+  }
+
+  template <class T>
+  [[nodiscard]] Scales<RealOf<T>> of(size_t index) const {
+    const auto factor = [&](std::span<const double> list) {
+      return list.empty() ? 1 : narrowed<RealOf<T>>(list[index]);
+    };
+    return {factor(lr_), factor(weight_decay_)};
+  }
+
+ private:
+  static std::span<const double> checked(const Call& call, const char* argument,
+                                         const std::optional<Floats>& list) {
+    if (!list) return {};
+    call.require_one_each(argument, list->size());
+    for (int64_t i = 0; i < std::ssize(*list); ++i) {
+      require_non_negative(call.name(argument, i), (*list)[i]);
+    }
+    return *list;
+  }
+
+  std::span<const double> lr_;
+  std::span<const double> weight_decay_;
 };
 
 // The step of a finite difference, and how precisely the model sees each parameter.

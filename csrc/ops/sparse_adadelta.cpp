@@ -17,7 +17,7 @@ struct Operand {
 Table table_of(const Call& call, size_t i, std::initializer_list<Operand> operands, Views logs) {
   const auto index = static_cast<int64_t>(i);
   Table table = table_like(call.params()[i], call.name(operands.begin()->argument, index));
-  for (Rows* rows = table.operands; const auto& [argument, views] : operands) {
+  for (Matrix* rows = table.operands; const auto& [argument, views] : operands) {
     if (!views.empty()) *rows++ = rows_of(views[i], call.name(argument, index));
   }
   if (!logs.empty()) table.log = decay_log_in(logs[i]);
@@ -54,7 +54,7 @@ void sparse_adadelta(const Tensors& param_list, const Tensors& index_list, const
     step.table.log.tick = DecayLog::tick_of(rho);
     step.table.log.sweep_follows = !lazy && weight_decay != 0;  // Weight decay moves every row.
     step.gradient.rows = rows_of(grads[i], call.name("grads", static_cast<int64_t>(i)));
-    step.counter = reinterpret_cast<float*>(counters[i].data);
+    step.counter = counters[i].as<float>();
   }
   const DeviceScope scope = call.enter_device();
   const Vector<Lookups> tables = lists.checked();

@@ -36,9 +36,9 @@ Views add_list(Call& call, const char* argument, const Tensors& tensors, Use use
 
 }  // namespace
 
-Rows rows_of(const View& view, const Name& name) {
+Matrix rows_of(const View& view, const Name& name) {
   if (view.numel == 0) return {};
-  Rows rows{.data = view.data, .row_stride = view.strides[0] * view.parts(), .column_stride = 1};
+  Matrix rows{.data = view.data, .row_stride = view.strides[0] * view.parts(), .column_stride = 1};
   int64_t columns = view.parts();
   for (int dim = view.rank - 1; dim > 0; columns *= view.sizes[dim--]) {
     if (view.sizes[dim] == 1) continue;
@@ -62,22 +62,14 @@ Views decay_logs(Call& call, const Tensors& tensors) {
     const View view = floating_view(tensor, name);
     const int64_t size =
         row_count(call.params()[i], call.name("table", name.index)) + DecayLog::kClockEntries;
-    if (view.dtype != DType::kFloat64 || view.complex || view.rank != 1 || view.numel != size) {
-      name.fail("must be float64 with shape [", size, "], as from new_decay_log, but is ",
-                describe(view.dtype, view.complex), " with shape ",
-                describe(view.sizes, view.rank));
-    }
-    if (!view.contiguous || !is_aligned(view.data, sizeof(double))) {
-      name.fail("must be contiguous and aligned: clone it");
-    }
+    require_array(view, DType::kFloat64, {&size, 1}, sizeof(double), name);
     return view;
   };
   return add_list(call, "decay_logs", tensors, Use::kWrite, view_of);
 }
 
 DecayLog decay_log_in(const View& view) {
-  return {.entries = reinterpret_cast<double*>(view.data),
-          .rows = view.numel - DecayLog::kClockEntries};
+  return {.entries = view.as<double>(), .rows = view.numel - DecayLog::kClockEntries};
 }
 
 LookupLists::LookupLists(Call& call, const Tensors& indices) : call_(call) {

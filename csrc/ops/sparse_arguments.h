@@ -7,7 +7,7 @@
 namespace toc::sparse {
 
 // The elements of a row must be evenly spaced, as those of any real matrix are.
-Rows rows_of(const View& view, const Name& name);
+Matrix rows_of(const View& view, const Name& name);
 
 // A table with the shape of `view`, and no operands yet.
 Table table_like(const View& view, const Name& name);

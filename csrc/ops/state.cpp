@@ -58,7 +58,7 @@ State::Slot State::read_slot(const View& layout, int64_t row, size_t index) cons
   const Name name = call_.name("layout", row);
   const int64_t width = layout.sizes[1];
   if (row < 0 || row >= layout.sizes[0] || width < 2) name.fail("does not exist");
-  const int64_t* entry = reinterpret_cast<const int64_t*>(layout.data) + row * width;
+  const int64_t* entry = layout.as<int64_t>() + row * width;
   const int64_t offset = entry[0];
   const int64_t rank = entry[1];
   if (offset > kMostElements || rank < 0 || rank > (width - 2) / 2) name.fail("is malformed");

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include <algorithm>
 #include <array>
 
 namespace toc {
@@ -122,6 +123,23 @@ View integer_view(TensorRef tensor, const Name& name) {
 void require_aligned(const View& view, const Name& name) {
   if (!is_aligned(view.data, byte_size(view.dtype))) {
     name.fail("is not aligned to its dtype: clone it");
+  }
+}
+
+void require_array(const View& view, DType dtype, std::span<const int64_t> shape, size_t alignment,
+                   const Name& name) {
+  const auto fits = [](int64_t size, int64_t wanted) {
+    return wanted == kAnySize || size == wanted;
+  };
+  if (view.dtype != dtype || view.complex ||
+      !std::ranges::equal(std::span(view.sizes, view.rank), shape, fits)) {
+    name.fail("must have dtype ", describe(dtype, false), " and shape ",
+              describe(shape.data(), static_cast<int>(shape.size())),
+              std::ranges::count(shape, kAnySize) > 0 ? ", where -1 is any size" : "", ", but has ",
+              describe(view.dtype, view.complex), " and ", describe(view.sizes, view.rank));
+  }
+  if (!view.contiguous || !is_aligned(view.data, alignment)) {
+    name.fail("must be contiguous and aligned to ", alignment, " bytes");
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -18,6 +19,7 @@ namespace toc {
 
 using torch::stable::Tensor;
 using Integers = std::vector<int64_t>;
+using Floats = std::vector<double>;
 
 // A tensor that something else owns.
 struct TensorRef {
@@ -76,6 +78,11 @@ View int64_view(TensorRef tensor, const Name& name);
 View integer_view(TensorRef tensor, const Name& name);
 // For what is read through a plain pointer. Only the CPU's views can be misaligned.
 void require_aligned(const View& view, const Name& name);
+
+// For an argument that a kernel takes as a plain array.
+inline constexpr int64_t kAnySize = -1;
+void require_array(const View& view, DType dtype, std::span<const int64_t> shape, size_t alignment,
+                   const Name& name);
 
 Device device_of(TensorRef tensor);
 bool is_contiguous(const int64_t* sizes, const int64_t* strides, int rank);

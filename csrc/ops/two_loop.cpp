@@ -15,9 +15,6 @@ void recurse(const Context& context, const View& q, Views steps, Views changes, 
              double* partial_sums) {
   auto* carry = reinterpret_cast<Carry*>(scalars);
   auto* pairs = reinterpret_cast<Pair*>(carry + 1);
-  Batch<Weigh> weight;
-  weight.tasks.push_back(
-      {.data = {&carry->weight}, .per_tensor = {}, .numel = 1, .first_dim = 0, .rank = 0});
   Strided term = q.absent();
   Partials partials{.data = partial_sums};
   const auto pass = [&](Strided a, Strided b, bool turns) {
@@ -27,8 +24,7 @@ void recurse(const Context& context, const View& q, Views steps, Views changes, 
     reduce_elements(context, {carry, turns}, batch, partials);
   };
   const auto weigh = [&](size_t i, bool first_loop) {
-    for_each_element(context, {partials.data, partials.used, first_loop, pairs + i, &carry->gamma},
-                     weight);
+    conclude(context, Weigh{{}, carry, pairs + i, first_loop}, partials);
     term = (first_loop ? changes : steps)[i].strided();
   };
   for (size_t i = steps.size(); i-- > 0;) {
@@ -67,8 +63,7 @@ void two_loop_op(const Tensors& written, const Tensors& step_list, const Tensors
       View widened = view;
       widened.dtype = q.dtype;
       call.require_like_param(widened, 0, Typed::kAsParam, name);
-      const Access accesses[] = {{&view, false}, {&q, true}, {&own[1], true}};
-      if (find_conflict(accesses)) name.fail("overlaps what is written");
+      if (overlap(view, q) || overlap(view, own[1])) name.fail("overlaps what is written");
     }
     return views;
   };
@@ -80,7 +75,7 @@ void two_loop_op(const Tensors& written, const Tensors& step_list, const Tensors
   const Allocate allocate = scratch_on(call.device());
   (dtype == DType::kFloat32
        ? recurse<float>
-       : recurse<double>)(scope.context, q, steps, changes, reinterpret_cast<double*>(own[1].data),
+       : recurse<double>)(scope.context, q, steps, changes, own[1].as<double>(),
                           array_of<double>(allocate, int64_t{Partials::kMost} * Products::kTotals));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/rule.h"
+#include "rules/scales.h"
 
 namespace toc {
 
@@ -9,7 +10,7 @@ template <class T>
 struct Adadelta {
   using Real = RealOf<T>;
   using Operands = WithCompensation<T, Update<T>, Read<T>, Update<Real>, Update<Real>>;
-  using PerTensor = Nothing;
+  using PerTensor = Scales<Real>;
 
   struct Options {
     Scalar<Real> lr;
@@ -23,8 +24,10 @@ struct Adadelta {
   Options o;
   Real lr;
 
-  TOC_INLINE Adadelta(const Options& options, const PerTensor& /*per_tensor*/)
-      : o(options), lr(options.lr.get()) {}
+  TOC_INLINE Adadelta(const Options& options, const PerTensor& scales)
+      : o(options), lr(options.lr.get() * scales.lr) {
+    o.weight_decay *= scales.weight_decay;
+  }
 
   // Grad is T, or Real for a sum of lookups, which 16 bits would round or overflow.
   template <class Grad, class... Compensation>

@@ -3,6 +3,7 @@
 
 #include "rules/curvature.h"
 #include "rules/rule.h"
+#include "rules/scales.h"
 
 namespace toc {
 
@@ -46,11 +47,13 @@ struct AdaHessianOptions {
   bool skip_non_finite;
 };
 
+template <class Real>
 struct AdaHessianTensor {
   const float* steps;
   const float* measurements;
   int64_t block;  // Above 1, the measured operand holds block means of the curvature.
   float least_relative;
+  Scales<Real> scales;
 };
 
 template <class T, class Measured>
@@ -59,7 +62,7 @@ struct AdaHessian {
   using Operands =
       WithCompensation<T, Update<T>, Read<T>, ReadPerBlock<Measured>, Update<Real>, Update<Real>>;
   using Options = AdaHessianOptions<Real>;
-  using PerTensor = AdaHessianTensor;
+  using PerTensor = AdaHessianTensor<Real>;
 
   Options o;
   Perturbation<T> perturbation;
@@ -76,7 +79,8 @@ struct AdaHessian {
       o.eps = 1;
       return;
     }
-    lr = o.lr.get();
+    lr = o.lr.get() * tensor.scales.lr;
+    o.weight_decay *= tensor.scales.weight_decay;
     if (o.bias_correction) {
       first_correction = o.first.bias_correction(*tensor.steps);
       second_correction = o.second.bias_correction(measurements);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "rules/rule.h"
+#include "rules/scales.h"
 
 namespace toc {
 
@@ -11,7 +12,7 @@ template <class T>
 struct DeltaRule {
   using Real = RealOf<T>;
   using Operands = WithCompensation<T, Update<T>, Read<T>, Update<Real>>;
-  using PerTensor = Nothing;
+  using PerTensor = Scales<Real>;
 
   struct Options {
     Scalar<Real> lr;
@@ -22,8 +23,8 @@ struct DeltaRule {
   Real rate;
   Real momentum;
 
-  TOC_INLINE DeltaRule(const Options& options, const PerTensor& /*per_tensor*/)
-      : rate(-options.grad_sign * options.lr.get()), momentum(options.momentum) {}
+  TOC_INLINE DeltaRule(const Options& options, const PerTensor& scales)
+      : rate(-options.grad_sign * options.lr.get() * scales.lr), momentum(options.momentum) {}
 
   template <class... Compensation>
   TOC_INLINE void operator()(T& param, T grad, Real& previous_grad,

@@ -40,8 +40,8 @@ struct AdadeltaRow {
 
   Adadelta<T> dense;
 
-  TOC_INLINE AdadeltaRow(const Options& options, const PerTensor& per_tensor)
-      : dense(options, per_tensor) {}
+  TOC_INLINE AdadeltaRow(const Options& options, const PerTensor& /*per_tensor*/)
+      : dense(options, {}) {}
 
   template <class... Compensation>
   TOC_INLINE void operator()(Real missed, Real grad, T& param, Real& square_avg, Real& acc_delta,

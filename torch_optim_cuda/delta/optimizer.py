@@ -13,7 +13,7 @@ from .._batch import Batch
 from .._distributed import checkpoint
 from .._elementwise import ElementwiseOptimizer
 from .._optimizer import Closure, all_params, evaluate
-from .._options import FLAG, NON_NEGATIVE, Option, one_of
+from .._options import FLAG, NON_NEGATIVE, RATE, Option, one_of
 from .._pack import COMPENSATION
 from .._tensors import check_gradient, is_capturing
 from . import owners, store
@@ -38,7 +38,7 @@ class DeltaRule(ElementwiseOptimizer):
     """
 
     _options: ClassVar[dict[str, Option]] = {
-        "lr": NON_NEGATIVE,
+        "lr": RATE,
         "momentum": NON_NEGATIVE,
         "maximize": FLAG,
         "factored": one_of(True, False, "always"),
@@ -170,7 +170,7 @@ def _apply_dense(batch: Batch) -> None:
         batch.params,
         batch.grads,
         batch.state[store.PREVIOUS],
-        lr=group["lr"],
+        lr=batch.rate("lr"),
         momentum=group["momentum"],
         maximize=group["maximize"],
         compensations=batch.state[COMPENSATION],

@@ -5,6 +5,8 @@ float32 for 16-bit parameters and otherwise has the parameter's dtype. A step co
 float32 number. `compensations` has one zero-initialised float32 tensor for each 16-bit parameter,
 in order, which keeps the updates that are too small for that type.
 
+In the dense updates, `lr` and `weight_decay` may each be a list with a number for every parameter.
+
 With `packed`, each state list is a single flat buffer. The optimizer classes call them that way,
 because passing a tensor costs more than updating a small one.
 """

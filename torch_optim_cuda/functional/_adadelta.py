@@ -15,15 +15,17 @@ def adadelta(
     acc_deltas: Sequence[Tensor],
     state_steps: Sequence[Tensor],
     *,
-    lr: float | Tensor = 1.0,
+    lr: float | Tensor | list[float] = 1.0,
     rho: float = 0.9,
     eps: float = 1e-6,
-    weight_decay: float = 0.0,
+    weight_decay: float | list[float] = 0.0,
     maximize: bool = False,
     compensations: Sequence[Tensor] = (),
     packed: Packed = UNPACKED,
 ) -> None:
     """One step of `Adadelta`."""
+    lr, lr_scales = _ops.with_scales(lr)
+    weight_decay, decay_scales = _ops.with_scales(weight_decay)
     _op(
         params,
         grads,
@@ -37,4 +39,6 @@ def adadelta(
         eps,
         weight_decay,
         maximize,
+        lr_scales,
+        decay_scales,
     )

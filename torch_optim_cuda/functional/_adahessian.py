@@ -19,10 +19,10 @@ def adahessian(
     state_steps: Sequence[Tensor],
     hessian_steps: Sequence[Tensor],
     *,
-    lr: float | Tensor = 0.15,
+    lr: float | Tensor | list[float] = 0.15,
     betas: tuple[float | Tensor, float] = (0.9, 0.999),
     eps: float = 1e-4,
-    weight_decay: float = 0.0,
+    weight_decay: float | list[float] = 0.0,
     hessian_power: float = 1.0,
     average: Literal["kernel"] | int | None = "kernel",
     max_update: float | None = 1.0,
@@ -48,6 +48,8 @@ def adahessian(
         raise ValueError(
             f'adahessian: average must be "kernel", a block length or None, got {average!r}'
         )
+    lr, lr_scales = _ops.with_scales(lr)
+    weight_decay, decay_scales = _ops.with_scales(weight_decay)
     _op(
         params,
         grads,
@@ -71,4 +73,6 @@ def adahessian(
         skip_non_finite,
         delta,
         precisions,
+        lr_scales,
+        decay_scales,
     )

@@ -14,15 +14,16 @@ def delta_rule(
     grads: Sequence[Tensor],
     previous_grads: Sequence[Tensor],
     *,
-    lr: float | Tensor = 0.5,
+    lr: float | Tensor | list[float] = 0.5,
     momentum: float = 1.0,
     maximize: bool = False,
     compensations: Sequence[Tensor] = (),
     packed: Packed = UNPACKED,
 ) -> None:
     """One step of `DeltaRule`."""
-    scheduled = _ops.scheduled(lr, params)
-    _dense(params, grads, previous_grads, compensations, *packed, *scheduled, momentum, maximize)
+    lr, lr_scales = _ops.with_scales(lr)
+    options = *_ops.scheduled(lr, params), momentum, maximize, lr_scales
+    _dense(params, grads, previous_grads, compensations, *packed, *options)
 
 
 def factored_delta_rule(

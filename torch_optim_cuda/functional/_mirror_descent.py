@@ -14,11 +14,11 @@ def mirror_descent(
     momentum_buffers: Sequence[Tensor] = (),
     remainders: Sequence[Tensor] = (),
     *,
-    lr: float | Tensor,
+    lr: float | Tensor | list[float],
     mirror_map: str = "negative_entropy",
     simplex_dim: int | None = None,
     momentum: float | Tensor = 0.0,
-    weight_decay: float = 0.0,
+    weight_decay: float | list[float] = 0.0,
     floor: float = 0.0,
     p: float = 2.0,
     l1: float = 0.0,
@@ -33,6 +33,8 @@ def mirror_descent(
     since that would wait for the GPU: a negative weight under a map for positive ones becomes NaN,
     and on a simplex no weight may exceed 1e9 in size.
     """
+    lr, lr_scales = _ops.with_scales(lr)
+    weight_decay, decay_scales = _ops.with_scales(weight_decay)
     _op(
         params,
         grads,
@@ -50,4 +52,6 @@ def mirror_descent(
         p,
         l1,
         maximize,
+        lr_scales,
+        decay_scales,
     )

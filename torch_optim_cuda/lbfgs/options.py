@@ -2,10 +2,10 @@
 
 from .._lbfgs_solver import Settings
 from .._optimizer import Group
-from .._options import FINITE, FLAG, NON_NEGATIVE, Option, at_least, either, integer, one_of
+from .._options import FINITE, FLAG, RATE, Option, at_least, either, integer, one_of
 
 SEARCH: dict[str, Option] = {
-    "lr": NON_NEGATIVE,
+    "lr": RATE,
     "max_iter": at_least(0),
     "max_eval": either(at_least(1), None),
     # Scripts pass -1 to turn a tolerance off.
@@ -30,7 +30,7 @@ def settings_of(group: Group) -> Settings:
         None if t is None else max(float(t), 0.0) for t in tolerances
     )
     return Settings(
-        float(group["lr"]),
+        max(float(group["lr"]), 0.0),
         max_iter,
         max_eval,
         tolerance_grad,

@@ -12,7 +12,7 @@ from .._batch import Batch
 from .._distributed.shards import cuts, local, part, whole
 from .._elementwise import ElementwiseOptimizer
 from .._optimizer import Closure, Group, PerParam, State, all_params, evaluate
-from .._options import FLAG, FRACTION, NON_NEGATIVE, Option, above
+from .._options import FLAG, FRACTION, NON_NEGATIVE, RATE, Option, above
 from .._pack import COMPENSATION
 from ..functional._packed import UNPACKED
 from . import custom, maps
@@ -51,7 +51,7 @@ class MirrorDescent(ElementwiseOptimizer):
     """
 
     _options: ClassVar[dict[str, Option]] = {
-        "lr": NON_NEGATIVE,
+        "lr": RATE,
         "mirror_map": maps.MIRROR_MAP,
         "simplex_dim": maps.DIMENSION,
         "momentum": FRACTION,
@@ -146,11 +146,12 @@ class MirrorDescent(ElementwiseOptimizer):
             _apply(batch)
             return
         # Each rank steps the whole parameter, one at a time, and keeps its own part.
-        for position, param in zip(batch.positions, batch.sharded, strict=True):
+        for row, param in enumerate(batch.sharded):
             entry = self.state[param]
             gathered = {name: [whole(entry[name])] if name in entry else [] for name in batch.state}
             weights = [whole(param)]
-            _apply(Batch(batch.group, [position], weights, [whole(param.grad)], gathered, UNPACKED))
+            own = batch.select([row])._replace(state=gathered, packed=UNPACKED)
+            _apply(own._replace(params=weights, grads=[whole(param.grad)]))
             _write(param, weights[0])
             for name in entry.keys() & gathered:
                 _write(entry[name], gathered[name][0])
@@ -206,11 +207,11 @@ def _apply(batch: Batch) -> None:
         batch.grads,
         state.get(custom.MOMENTUM, ()),
         state.get(maps.MAPS[group["mirror_map"]].remainder or "", ()),
-        lr=group["lr"],
+        lr=batch.rate("lr"),
         mirror_map=group["mirror_map"],
         simplex_dim=group["simplex_dim"],
         momentum=group["momentum"],
-        weight_decay=group["weight_decay"],
+        weight_decay=batch.rate("weight_decay"),
         floor=group["floor"],
         p=group["p"],
         l1=group["l1"],

@@ -19,7 +19,7 @@ class Piece {
   static TOC_INLINE int64_t per_row(int64_t width) { return ceil_div(width, kWidth); }
 
   template <class T>
-  static bool fits(const Rows& rows, int64_t width) {
+  static bool fits(const Matrix& rows, int64_t width) {
     return width % kWidth == 0 && rows.column_stride == 1 && rows.row_stride % kWidth == 0 &&
            is_aligned(rows.data, sizeof(Values<T>));
   }
@@ -27,7 +27,7 @@ class Piece {
   __device__ Piece(int64_t index, int64_t width) : index_(index), width_(width) {}
 
   template <class T>
-  __device__ Values<T> load(const Rows& rows, int64_t row) const {
+  __device__ Values<T> load(const Matrix& rows, int64_t row) const {
     if constexpr (kVector) {
       return reinterpret_cast<const Values<T>*>(rows.at<T>(row))[index_];
     } else {
@@ -38,7 +38,7 @@ class Piece {
   }
 
   template <class T>
-  __device__ void store(const Rows& rows, int64_t row, const Values<T>& values) const {
+  __device__ void store(const Matrix& rows, int64_t row, const Values<T>& values) const {
     if constexpr (kVector) {
       reinterpret_cast<Values<T>*>(rows.at<T>(row))[index_] = values;
     } else {

@@ -72,7 +72,7 @@ struct StepJob {
   static StepJob in(char* scratch, const TableStep& step) {
     const int size = step.gradient.entries.size();
     auto* runs = reinterpret_cast<Run<Real>*>(scratch);
-    const Rows of_groups{runs + size, step.table.width, 1};
+    const Matrix of_groups{runs + size, step.table.width, 1};
     return {step, runs, {of_groups, {of_groups.at<Real>(size / kFan), step.table.width, 1}}};
   }
 };

@@ -14,8 +14,8 @@ inline constexpr int kFan = 16;
 static_assert(kFan * kFan == cuda::kThreads);
 
 struct Subtotals {
-  Rows of_groups;
-  Rows of_blocks;
+  Matrix of_groups;
+  Matrix of_blocks;
 };
 
 // One piece of a sum of gradient rows.
@@ -84,13 +84,13 @@ class RunSum {
   }
 
   template <class RowOf>
-  __device__ void add_subtotals(const Rows& rows, int count, const RowOf& row_of) {
+  __device__ void add_subtotals(const Matrix& rows, int count, const RowOf& row_of) {
     add_rows<Real, kInFlight>(rows, count, row_of, false);
   }
 
   // Loads kAtOnce rows before it adds any. Past the end it loads the last again, to save a branch.
   template <class Value, int kAtOnce, class RowOf>
-  __device__ void add_rows(const Rows& rows, int count, const RowOf& row_of, bool are_lookups) {
+  __device__ void add_rows(const Matrix& rows, int count, const RowOf& row_of, bool are_lookups) {
     const Lookups& lookups = gradient_.entries.lookups;
 #pragma unroll 1
     for (int done = 0; done < count; done += kAtOnce) {

@@ -71,7 +71,7 @@ class Recursion {
         machine_(machine),
         gram_(gram),
         count_(machine.pair_count(gram.capacity)),
-        oldest_(machine.slot(0, gram.capacity)) {}
+        ring_(machine.ring(gram.capacity)) {}
 
   // `gram.products` holds the products of the vectors as they are stored.
   TOC_INLINE void run() {
@@ -84,19 +84,15 @@ class Recursion {
   }
 
  private:
-  [[nodiscard]] TOC_INLINE int slot(int age) const {
-    return oldest_ + age < gram_.capacity ? oldest_ + age : oldest_ + age - gram_.capacity;
-  }
-
   [[nodiscard]] TOC_INLINE double& at(double* matrix, int i, int j) const {
-    return matrix[int64_t{slot(Team::kThreadPerRow ? j : i)} * gram_.capacity +
-                  slot(Team::kThreadPerRow ? i : j)];
+    return matrix[int64_t{ring_.slot(Team::kThreadPerRow ? j : i)} * gram_.capacity +
+                  ring_.slot(Team::kThreadPerRow ? i : j)];
   }
 
   TOC_INLINE void unscale(bool new_pair) const {
     const double y_scale = machine_.y_scale * machine_.y_weight;
     team_.each(count_, [&](int i) {
-      Term& scale = gram_.scales[slot(i)];
+      Term& scale = gram_.scales[ring_.slot(i)];
       if (new_pair && i == count_ - 1) scale = {machine_.s_scale, y_scale};
       double* products = gram_.products[i];
       products[kSg] *= scale.s;
@@ -143,7 +139,7 @@ class Recursion {
         count_, [&](int i) { return Range{0, i + 1}; },
         [&](int i, int j) { return at(gram_.r_inverse, i, j) * gram_.c[j]; },
         [&](int i, double b) {
-          const Term& scale = gram_.scales[slot(i)];
+          const Term& scale = gram_.scales[ring_.slot(i)];
           gram_.terms[i] = {-b * scale.s, gamma * gram_.a[i] * scale.y};
         });
     // Since bᵀSᵀg = cᵀa, the slope g·d needs no pass over the vectors.
@@ -154,7 +150,7 @@ class Recursion {
   }
 
   TOC_INLINE void aim(double slope) const {
-    if (settings_.phase != Phase::kPair && !(slope < 0 && is_finite(slope))) {
+    if (!(slope < 0 && is_finite(slope))) {
       machine_.drop_history(settings_);
       slope = -machine_.gamma * machine_.grad_squares;
     }
@@ -166,7 +162,7 @@ class Recursion {
   Machine& machine_;
   const Gram& gram_;
   int count_;
-  int oldest_;
+  Ring ring_;
 };
 
 }  // namespace toc::lbfgs

@@ -55,6 +55,16 @@ TOC_INLINE int index_of(double value, int most) {
   return value > 0 ? static_cast<int>(at_most<double>(value, most)) : 0;
 }
 
+// The history is a ring of slots.
+struct Ring {
+  int oldest;
+  int capacity;
+
+  [[nodiscard]] TOC_INLINE int slot(int age) const {
+    return oldest + age < capacity ? oldest + age : oldest + age - capacity;
+  }
+};
+
 // Every field is a double, so that the machine is a float64 tensor to Python and to a checkpoint.
 // The order, within Progress too, is part of the checkpoint format: add fields at the end.
 struct Machine {
@@ -69,7 +79,7 @@ struct Machine {
   double searches;  // Iterations begun, which is what torch's n_iter counts.
 
   double pairs;
-  double oldest;  // The history is a ring, and this is the slot of its oldest pair.
+  double oldest;  // The slot of the oldest pair.
   // There are two sets of vectors, which swap roles when a point is accepted.
   double accepted;
   double origin;
@@ -129,7 +139,6 @@ struct Machine {
 
   // Takes the slope g·d of the new direction, and sets the first step along it.
   TOC_INLINE void aim(const Settings& settings, double slope) {
-    if (settings.phase == Phase::kPair) return;
     // torch shortens its very first step, where this machine shortens the direction.
     const double torch_slope = pairs == 0 ? -grad_squares : slope;
     if (settings.tolerance_change >= 0 && torch_slope > -settings.tolerance_change) {
@@ -165,9 +174,8 @@ struct Machine {
 
   [[nodiscard]] TOC_INLINE int pair_count(int capacity) const { return index_of(pairs, capacity); }
 
-  [[nodiscard]] TOC_INLINE int slot(int age, int capacity) const {
-    const int unwrapped = index_of(oldest, capacity - 1) + age;
-    return unwrapped < capacity ? unwrapped : unwrapped - capacity;
+  [[nodiscard]] TOC_INLINE Ring ring(int capacity) const {
+    return {index_of(oldest, capacity - 1), capacity};
   }
 
  private:
@@ -332,7 +340,7 @@ struct Machine {
     if (pair_count(settings.capacity) < settings.capacity) {
       pairs = pair_count(settings.capacity) + 1;
     } else {
-      oldest = slot(1, settings.capacity);
+      oldest = ring(settings.capacity).slot(1);
     }
   }
 
@@ -345,12 +353,10 @@ struct Machine {
     y_weight = at_most(at_least(1 + 6 * beyond_trapezoid / sy, 0.25), 4.0);
   }
 
-  // A zero step stands for no pair, and asks for the direction at the given gradient.
   TOC_INLINE void import_pair(const Settings& settings, const double* measures) {
     latest = 1 - accepted;
     grad_squares = measures[kGg];
     if (pairs == 0) gamma = 1;
-    new_direction = measures[kSs] == 0 ? 1 : 0;
     add_pair(settings, measures);
   }
 

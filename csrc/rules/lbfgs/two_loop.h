@@ -58,38 +58,22 @@ struct Pair {
   double sy;  // Zero if the pair is skipped.
 };
 
-// Turns a pass's products into the next pass's weight. It runs where they lie, on one element.
+// Turns a pass's products into the next pass's weight.
 struct Weigh : Products {
-  using Operands = OperandList<Update<double>>;
-  using PerTensor = Nothing;
+  Carry* carry;
+  Pair* pair;
+  bool first_loop;
 
-  struct Options {
-    const double* partials;
-    int rows;
-    bool first_loop;
-    Pair* pair;
-    double* gamma;
-  };
-
-  double result;
-
-  TOC_INLINE Weigh(const Options& o, const PerTensor& /*per_tensor*/) {
-    double sums[kSums] = {};
-    for (int row = 0; row < o.rows; ++row) {
-      for (int i = 0; i < kSums; ++i) sums[i] += o.partials[row * kSums + i];
-    }
-    Pair& pair = *o.pair;
-    if (o.first_loop) {
+  TOC_INLINE void operator()(const double* sums) const {
+    if (first_loop) {
       const bool kept = lbfgs::has_curvature(sums[kAb], sums[kAa], sums[kBb]);
-      pair = kept ? Pair{sums[kAq] / sums[kAb], sums[kAb]} : Pair{};
-      if (kept && *o.gamma == 0) *o.gamma = sums[kAb] / sums[kBb];
-      result = -pair.alpha;
+      *pair = kept ? Pair{sums[kAq] / sums[kAb], sums[kAb]} : Pair{};
+      if (kept && carry->gamma == 0) carry->gamma = sums[kAb] / sums[kBb];
+      carry->weight = -pair->alpha;
     } else {
-      result = pair.sy == 0 ? 0 : pair.alpha - sums[kAq] / pair.sy;
+      carry->weight = pair->sy == 0 ? 0 : pair->alpha - sums[kAq] / pair->sy;
     }
   }
-
-  TOC_INLINE void operator()(double& weight) const { weight = result; }
 };
 
 }  // namespace toc::two_loop

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/elementary.h"
+#include "rules/scales.h"
 
 namespace toc::mirror {
 
@@ -39,10 +40,10 @@ struct Point {
 template <class Real>
 class Descent {
  public:
-  TOC_INLINE explicit Descent(const Options<Real>& o)
-      : lr_(saturated(o.lr.get())),
+  TOC_INLINE explicit Descent(const Options<Real>& o, Scales<Real> scales = {})
+      : lr_(saturated(o.lr.get() * scales.lr)),
         momentum_(o.momentum.get()),
-        weight_decay_(o.weight_decay),
+        weight_decay_(o.weight_decay * scales.weight_decay),
         grad_sign_(o.grad_sign),
         lowest_(needs_positive(o.map) ? 0 : -Real(INFINITY)) {}
 

@@ -12,13 +12,13 @@ struct Step {
   using Real = RealOf<T>;
   using Operands = WithCompensation<T, Update<T>, Read<T>, Optional<Real>>;
   using Options = mirror::Options<Real>;
-  using PerTensor = Nothing;
+  using PerTensor = Scales<Real>;
 
   Descent<Real> descent;
   MapOf<T> map;
 
-  TOC_INLINE Step(const Options& options, const PerTensor& /*per_tensor*/)
-      : descent(options), map(options) {}
+  TOC_INLINE Step(const Options& options, const PerTensor& scales)
+      : descent(options, scales), map(options) {}
 
   template <class... Compensation>
   TOC_INLINE void operator()(T& param, T grad, Real& buffer, Compensation&... compensation) const {
@@ -34,7 +34,7 @@ struct ClippedStep {
   using Real = RealOf<T>;
   using Operands = WithCompensation<T, Update<T>, Read<T>, Optional<Real>, Seldom<Real>>;
   using Options = mirror::Options<Real>;
-  using PerTensor = Nothing;
+  using PerTensor = Scales<Real>;
   static constexpr size_t kSeldom = 3;
   static constexpr bool kIsCostly = MapOf<T>::kIsCostly;
   static constexpr bool kHasShortcut = requires { &MapOf<T>::shortcut; };
@@ -42,8 +42,8 @@ struct ClippedStep {
   Descent<Real> descent;
   MapOf<T> map;
 
-  TOC_INLINE ClippedStep(const Options& options, const PerTensor& /*per_tensor*/)
-      : descent(options), map(options) {}
+  TOC_INLINE ClippedStep(const Options& options, const PerTensor& scales)
+      : descent(options, scales), map(options) {}
 
   template <class... Compensation>
   TOC_INLINE void operator()(T& param, T grad, Real& buffer, Real& remainder,
