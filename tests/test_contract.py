@@ -220,6 +220,32 @@ def test_scheduler_sees_the_step(case, device):
     assert optimizer.param_groups[0]["lr"] == 0.5
 
 
+def test_schedule_that_ends_at_zero(case, device):
+    optimizer = case.ours(params := make_params(device), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, end_factor=0, total_iters=100)
+    for _ in range(100):
+        optimizer.step()
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] < 0  # By rounding.
+    before = copy.deepcopy(params)
+    take_step(case, optimizer)
+    assert_same(params, before)
+
+
+def test_last_checkpoint_of_a_schedule_that_overshoots_loads(case):
+    optimizer = case.ours(make_params("cpu"))
+    options = {"total_steps": 10, "anneal_strategy": "linear", "cycle_momentum": False}
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, **options)
+    for _ in range(10):
+        take_step(case, optimizer)
+        scheduler.step()
+    resumed = case.ours(make_params("cpu"))
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(snapshot(resumed)[1], snapshot(optimizer)[1])
+    with pytest.raises(ValueError, match="lr must be"):
+        take_step(case, resumed)
+
+
 @pytest.mark.parametrize(
     "register",
     [

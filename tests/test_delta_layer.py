@@ -151,6 +151,7 @@ def test_transforms_and_autocast_behave_as_with_torchs_layers(device):
         forward_mode,
         lambda model: torch.autocast(device, torch.bfloat16)(model)(x),
         lambda model: torch.inference_mode()(model)(x.T.contiguous().T),
+        lambda model: torch.fx.symbolic_trace(model)(x),
         lambda model: torch.export.export(model, (x,)).module()(x),
     ):
         torch.testing.assert_close(use(layer), use(twin))

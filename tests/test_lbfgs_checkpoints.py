@@ -53,3 +53,13 @@ def test_foreign_checkpoint_changes_nothing(device, options, message):
     with pytest.raises(ValueError, match=message):
         fit.optimizer.load_state_dict(other.optimizer.state_dict())
     assert fit.step().loss == plain.step().loss
+
+
+def test_checkpoint_between_a_new_group_and_its_first_step(device):
+    first = valley(device, max_iter=3)
+    first.step()
+    second = Fit(rosenbrock, first.x.detach(), device, first.x.dtype)
+    for fit in (first, second):
+        fit.optimizer.add_param_group({"params": [torch.ones_like(fit.x, requires_grad=True)]})
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    assert second.step().loss == first.step().loss

@@ -166,7 +166,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             {name: own[name] for name in self._options} | group
             for own, group in zip(self.param_groups, saved, strict=True)
         ]
-        self._check_groups(groups)
+        # After its last step a schedule may overshoot, as OneCycleLR's linear one does.
+        self._check_groups([g | {"lr": 0} if "initial_lr" in g else g for g in groups])
         return groups
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:

@@ -78,6 +78,8 @@ class DeltaLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias, activation = self.weight, self.bias, _activation(self.activation)
+        if not isinstance(x, Tensor):  # torch.fx's proxy.
+            return _unfused(x, weight, bias, activation)
         if x.dim() == 0 or x.size(-1) != weight.size(1):
             raise ValueError(
                 f"DeltaLinear: the input's last dimension must have size {weight.size(1)}, but it "
@@ -87,7 +89,7 @@ class DeltaLinear(nn.Module):
             weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
         )
         if not _gains_from_kernels(x, weight, bias, records):
-            return activation.function(nn.functional.linear(x, weight, bias))
+            return _unfused(x, weight, bias, activation)
         rows = x if x.dim() == 2 else x.reshape(-1, x.size(-1))
         y: Tensor = (_Layer.apply if records else _forward)(rows, weight, bias, activation)
         return y if x.dim() == 2 else y.view(*x.shape[:-1], len(weight))
@@ -135,9 +137,13 @@ def most_fused_rows(weight: Tensor) -> int:
     return 1 if weight.dtype != torch.float32 else 16 if inputs >= 1024 else 4
 
 
+def _unfused(x: Tensor, weight: Tensor, bias: Tensor | None, activation: _Activation) -> Tensor:
+    return activation.function(nn.functional.linear(x, weight, bias))
+
+
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: _Activation) -> Tensor:
     if len(x) > most_fused_rows(weight):
-        return activation.function(nn.functional.linear(x, weight, bias))
+        return _unfused(x, weight, bias, activation)
     bias = None if bias is None else bias.contiguous()
     return _fused([weight], x.contiguous(), bias, activation.code)
 

@@ -123,7 +123,10 @@ class LBFGS(FusedOptimizer):
         limits.of_groups(self.param_groups[first:], first)
 
     def state_dict(self) -> dict[str, Any]:
-        saved, params = super().state_dict(), self._params()
+        params = self._params()
+        if state.is_outgrown(self.state.get(params[0], {}), params):
+            self.reset()  # As the next step would. No optimizer could load this history.
+        saved = super().state_dict()
         if is_sharded(params[0]) or checkpoint.is_calling():
             entries = portable.entries(self.state[params[0]], params, self.param_groups[0])
             keys = dict(

@@ -42,6 +42,11 @@ def create(params: Sequence[Tensor], capacity: int, group: Group) -> Solver:
     return solver
 
 
+def is_outgrown(entry: Entry, params: Sequence[Tensor]) -> bool:
+    """Whether parameters have been added or resized since the last step."""
+    return "sizes" in entry and entry["sizes"] != sizes_of(params)
+
+
 def current(entry: Entry, params: Sequence[Tensor]) -> Solver | None:
     """None for another set of parameters, whose pairs would even move one that is now frozen."""
     trained = [param.requires_grad for param in params]
