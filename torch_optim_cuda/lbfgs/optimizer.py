@@ -177,7 +177,7 @@ class LBFGS(FusedOptimizer):
         solver = state.prepare(entry, params, group, new_pairs, team)
         if fitted:
             self._impose(fitted, solver, params)
-        run = Run("LBFGS", solver, params, settings, self.callback, team)
+        run = Run("LBFGS", solver, params, settings, self.callback)
         standing = weak_gradients(params)
         self.result = None
         try:

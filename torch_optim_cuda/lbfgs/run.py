@@ -1,7 +1,7 @@
 """One call of `LBFGS.step` or `minimize`: the loop that feeds evaluations to the state machine."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -38,10 +38,9 @@ class Run:
         params: list[Tensor],
         settings: Settings,
         callback: Callback | None,
-        team: Team | None = None,
     ) -> None:
-        self._team = team
-        self._shards = list(map(local, params)) if team else params
+        self._team = cast(Team | None, solver.team)
+        self._shards = list(map(local, params)) if self._team else params
         self._solver, self._params, self._settings = solver, params, settings
         self._owner, self._callback = owner, callback
         self._device = params[0].device
