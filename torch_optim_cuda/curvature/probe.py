@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _ops
 from .._distributed.ranks import Ranks, world_size
-from .._distributed.shards import is_sharded, local, part, place
+from .._distributed.shards import is_sharded, local, part, place, to_write
 from .._optimizer import PerParam
 from .._tensors import STATE_DTYPE, first_positions
 
@@ -32,6 +32,7 @@ class _Site(NamedTuple):
     positions: list[int]
     delta: float
     draw: Tensor
+    sharded: bool
 
 
 def _pick(values: Sequence[Any], positions: list[int]) -> list[Any]:
@@ -48,8 +49,9 @@ class Probe:
         self, params: list[Tensor], deltas: Sequence[float], seed: int, draw: Tensor, n_samples: int
     ) -> None:
         self.params = params
-        self._sharded = list(filter(is_sharded, params)) if world_size() else []
-        self.shards = list(map(local, params)) if self._sharded else params
+        distributed = enumerate(params) if world_size() else ()
+        self._place = {i: place(param) for i, param in distributed if is_sharded(param)}
+        self.shards = list(map(local, params)) if self._place else params
         self.deltas = deltas
         self.n_samples = n_samples
         self.positions = [i for i in first_positions(params) if params[i].requires_grad]
@@ -58,9 +60,12 @@ class Probe:
         self._seed = seed - 2**64 if seed >= 2**63 else seed  # An op's integers are signed.
         sites = defaultdict(list)
         for position in self.positions:
-            sites[params[position].device, deltas[position]].append(position)
+            sites[params[position].device, deltas[position], position in self._place].append(
+                position
+            )
         self._sites = [
-            _Site(positions, delta, draw.to(device)) for (device, delta), positions in sites.items()
+            _Site(positions, delta, draw.to(device), sharded)
+            for (device, delta, sharded), positions in sites.items()
         ]
 
     def is_shared_by(self, ranks: Ranks) -> bool:
@@ -73,12 +78,12 @@ class Probe:
         return self._seed, site.draw, sample, positions
 
     def _places(self, positions: list[int]) -> list[int]:
-        return [n for i in positions for n in place(self.params[i])] if self._sharded else []
+        return [n for i in positions for n in self._place.get(i, ())] if self._place else []
 
     def _parts(self, values: PerParam | None, positions: list[int]) -> Sequence[Tensor | None]:
         if values is None:
             return ()
-        if self._sharded:
+        if self._place:
             return [part(values[i], self.params[i]) for i in positions]
         return _pick(values, positions)
 
@@ -109,7 +114,8 @@ class Probe:
         moved = []
         try:
             for site in self._sites:
-                lists = _pick(self.shards, site.positions), [saved[i] for i in site.positions]
+                own = _pick(self.params, site.positions)
+                lists = to_write(own) if site.sharded else own, [saved[i] for i in site.positions]
                 key = self._key(site, sample, site.positions)
                 precisions = _pick(self.precisions, site.positions)
                 _perturb(*lists, *key, site.delta, precisions, self._places(site.positions))
@@ -120,7 +126,6 @@ class Probe:
         finally:
             for lists in moved:
                 _restore(*lists)
-            torch.autograd.graph.increment_version(self._sharded)
             torch.clear_autocast_cache()
 
     def add(
