@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.hooks import RemovableHandle
 
-from .._autograd import graph_nodes
+from .._autograd import after_backward, first_hook, graph_nodes
 from .._distributed.ranks import Ranks
 from .._distributed.shards import local
 from .._optimizer import Closure, PerParam, evaluate
@@ -44,15 +43,6 @@ def _has_cast(loss: Any) -> bool:
 
 def is_nan(loss: Any) -> bool:
     return isinstance(loss, (float, Tensor)) and bool(local(torch.as_tensor(loss)).isnan().any())
-
-
-def _first_hook(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    hooks: Any = param._backward_hooks
-    others = dict(hooks)
-    hooks.clear()
-    handle: RemovableHandle = param.register_hook(hook)
-    hooks.update(others)
-    return handle
 
 
 class _Fingerprint(NamedTuple):
@@ -100,7 +90,7 @@ class WatchedPass:
                 if param.dtype != probe.params[position].dtype:  # FSDP's mixed precision.
                     self._cast[position] = _BITS.get(param.dtype, _FLOAT32_BITS)
                 if param._backward_hooks:
-                    hooks.enter_context(_first_hook(param, partial(self._remember, position)))
+                    hooks.enter_context(first_hook(param, partial(self._remember, position)))
                 hooks.enter_context(param.register_hook(partial(self._on_gradient, position)))
             self._bait = self._lay_bait() if test_zeroing else None
             self.loss = evaluate(closure)
@@ -129,9 +119,7 @@ class WatchedPass:
         if grad.dtype == torch.float32 and grad.numel() > 0:
             self._bits.append((position, _bits_in_use(grad)))
         self._outdated = True
-        # Queued twice, so as to run after DDP's own callback has averaged the gradients.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(self._after_backward))
+        after_backward(self._after_backward)
 
     def _after_backward(self) -> None:
         if self._outdated:
