@@ -100,6 +100,56 @@ def test_fsdp_without_gradient_sync_is_refused(ignored, device, count):
 
 
 @pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+@pytest.mark.parametrize("how", ["one module", "all-reduce", "reduce_dtype", "earlier"])
+@on_ranks(2)
+def test_gradients_that_fsdp_holds_back_are_refused_and_dropped(how, method, device, count):
+    policy = MixedPrecisionPolicy(torch.float32, torch.float64)
+    options = {"mp_policy": policy} if how == "reduce_dtype" else {}
+    engine = "hsdp" if how == "all-reduce" else "fsdp"
+    model, untroubled = (parallel(network(device), engine, device, **options) for _ in range(2))
+    optimizer = optimizer_for(model, method)
+    closure = closure_of(model, optimizer, batch(device))
+    if how == "all-reduce":
+        model[3].set_requires_all_reduce(False)
+    else:
+        model[3].set_requires_gradient_sync(False)
+    if how == "earlier":
+        closure()
+        model.set_requires_gradient_sync(True)
+    with pytest.raises(RuntimeError, match="FSDP2 held gradients back"):
+        optimizer.step(closure)
+    model.set_requires_gradient_sync(True)
+    optimizer.step(closure)
+    train(untroubled, optimizer_for(untroubled, method), device, [0])
+    assert_same_weights(model, untroubled)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
+@on_ranks(2)
+def test_a_closure_may_sync_only_its_last_backward(method, device, count):
+    reference = network(device)
+    model = parallel(reference, "fsdp", device)
+    optimizer = optimizer_for(model, method)
+
+    def closure():
+        optimizer.zero_grad()
+        total = 0
+        for last, (x, y) in enumerate(
+            zip(*(t.chunk(2) for t in own_rows(batch(device))), strict=True)
+        ):
+            model.set_requires_gradient_sync(bool(last))
+            loss = mse_loss(model(x), y) / 2
+            loss.backward()
+            total += loss.detach()
+        model.set_requires_gradient_sync(False)
+        return total
+
+    optimizer.step(closure)
+    train(reference, optimizer_for(reference, method), device, [0])
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
 @on_ranks(2)
 def test_weights_that_fsdp_has_left_gathered_are_not_used(method, device, count):
     reference = network(device)

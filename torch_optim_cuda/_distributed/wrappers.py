@@ -18,7 +18,7 @@ class Wrappers:
         self._owner, self._params = owner, params
         self._seen: set[int] = set()
         self.ddp = Replicators(owner, params)
-        self.fsdp = Sharders(params)
+        self.fsdp = Sharders(owner, params)
 
     @contextmanager
     def noticing(self, closure: Closure, given: Sequence[object] = ()) -> Iterator[None]:
@@ -31,7 +31,7 @@ class Wrappers:
         with noticing(closure, self._notice):
             self.ddp.forget_calls()  # Those were only named, and may yet enter no_sync().
             yield
-        self.fsdp.reshard()
+        self.fsdp.end_pass()
 
     def _notice(self, root: nn.Module) -> None:
         self.ddp.note_call(root)

@@ -218,10 +218,10 @@ class FiniteDifference:
                 probe, closure, wrappers.fsdp.stand_in, test_zeroing=standing
             )
         loss = watched.loss if watched else evaluate(closure)
-        wrappers.fsdp.reshard()
+        wrappers.fsdp.end_pass()
         # DDP moves its buckets after the first pass, so equal addresses would show this too late.
         self._reuses_gradient_memory |= wrappers.ddp.have_bucket_views
-        if all(param.grad is None for param in wrappers.fsdp.witnesses):
+        if all(param.grad is None for param in probe.params):
             raise RuntimeError(
                 f"{self._owner}: the closure left no gradient. It must call backward() on a loss "
                 "that depends on the parameters, and under FSDP2 with gradient sync on."
