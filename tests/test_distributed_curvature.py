@@ -1,5 +1,6 @@
 """AdaHessian's measurements under DDP and FSDP2."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -290,6 +291,50 @@ def test_exact_curvature_serves_ranks_that_work_alone(device, count):
     optimizer.step()
     assert_ranks_agree(param.tolist())
     assert param.tolist() == pytest.approx([0.5] * 3)
+
+
+def exact_step(model, optimizer, data, edit):
+    optimizer.zero_grad()
+    mse_loss(model(data[0]), data[1]).backward(create_graph=True)
+    for param in model.parameters():
+        edit(param)
+    optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
+@pytest.mark.parametrize("how", ["grad", "data", "hook"])
+@on_ranks(2)
+def test_exact_curvature_of_gradients_averaged_by_hand_is_refused(how, device, count):
+    def average(param):
+        grad = param.grad if how == "grad" else param.grad.data
+        dist.all_reduce(grad.div_(count))
+
+    model = network(device)
+    optimizer = optimizer_for(model, "adahessian")
+    for param in model.parameters() if how == "hook" else ():
+        param.register_post_accumulate_grad_hook(average)
+    arguments = model, optimizer, own_rows(batch(device)), id if how == "hook" else average
+    exact_step(*arguments)
+    with pytest.raises(RuntimeError, match="averaged over the ranks"):
+        exact_step(*arguments)
+
+
+@pytest.mark.parametrize("how", ["clip and log", "decay"])
+@on_ranks(2)
+def test_ranks_that_work_alone_may_edit_gradients_with_a_graph(how, device, count):
+    def edit(param):
+        if how == "decay":
+            param.grad.data.add_(param.data)
+        else:
+            nn.utils.clip_grad_value_(param, 0.01)
+            dist.all_reduce(torch.ones(1, device=device))
+
+    model = network(device)
+    optimizer = optimizer_for(model, "adahessian")
+    for step in range(3):
+        exact_step(model, optimizer, own_rows(batch(device, step)), edit)
+        copy.deepcopy(optimizer)
+    assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
 
 
 @on_ranks(2)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 
+from .._distributed.by_hand import HandAveraging
 from .._distributed.ddp import ddps_of, lending_zeros
 from .._distributed.ranks import Ranks
 from .._distributed.shards import is_sharded, local
@@ -74,6 +75,7 @@ class Estimator:
     def __init__(self, owner: str, buffers: Iterable[Tensor | nn.Module]) -> None:
         self._owner = owner
         self._finite_difference = FiniteDifference(owner, buffers)
+        self._hand_averaging = HandAveraging()
         self.resume(0, 0)
 
     def resume(self, probes_drawn: int, steps_in_cycle: int) -> None:
@@ -186,6 +188,12 @@ class Estimator:
                 "  loss.backward(create_graph=True); optimizer.step()\n"
                 "  loss.backward(); optimizer.step(hessian=[one tensor for each parameter])\n"
                 + CURVATURE_HINT
+            )
+        if self._hand_averaging.is_noticed(params):
+            raise RuntimeError(
+                f"{self._owner}: the gradients were averaged over the ranks after "
+                "backward(create_graph=True), but exact curvature would stay each rank's own. Call "
+                "step(closure), and average with DDP or in a post-accumulate-grad hook."
             )
         values = exact_curvature(self._probe(groups), scaled=scaled)
         return Curvature(_completed(values, params), probed=True)
