@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._clipping import try_for_clipping
 from .._distributed.ranks import Ranks, world_size
 from .._distributed.shards import local
 from .._distributed.wrappers import Wrappers
@@ -174,6 +175,8 @@ class FiniteDifference:
                 probe.add(earlier, sample, measured=perturbed)
                 perturbed.clear()
 
+        if audited:
+            self._require_unclipped(passes, replay)
         loss, _ = self._run(passes)
         grads: Grads = [None] * len(params)
         for position in probe.positions:
@@ -245,6 +248,21 @@ class FiniteDifference:
             raise RuntimeError(
                 f"{self._owner}: the closure changed the gradient of parameter {changed} after "
                 "backward() or in a hook, as clipping does, and that would falsify the curvature. "
+                "Call accumulate(closure), then clip, then step()."
+            )
+
+    def _require_unclipped(self, passes: _Passes, replay: Replay) -> None:
+        """A post-accumulate hook may average the gradient, so an edit there is not yet a fault."""
+
+        def again() -> None:
+            self._run(passes._replace(audited=False))
+            replay.rewind()
+
+        params, ranks = passes.probe.params, passes.wrappers.ranks
+        hooked = ranks.any(any(param._post_accumulate_grad_hooks for param in params))
+        if hooked and try_for_clipping(again, params, ranks)[0]:
+            raise RuntimeError(
+                f"{self._owner}: a hook clips the gradient, and that would falsify the curvature. "
                 "Call accumulate(closure), then clip, then step()."
             )
 

@@ -1,11 +1,14 @@
 """One call of `LBFGS.step` or `minimize`: the loop that feeds evaluations to the state machine."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from .._clipping import EditWatch, try_for_clipping
+from .._distributed.ranks import Ranks
 from .._distributed.shards import local, part, whole
 from .._distributed.wrappers import Wrappers
 from .._lbfgs_solver import Loss, Phase, Report, Settings, Solver
@@ -83,27 +86,49 @@ class Run:
         self.watch(report)
         return report
 
-    def _evaluate(self, closure: Closure, phase: Phase, *, move: bool, wait: bool = True) -> Any:
+    def _call(self, closure: Closure) -> Any:
         # Inside an enclosing autocast region the 16-bit copies of the weights are cached.
         torch.clear_autocast_cache()
         if self._team is None:
-            returned = closure()
-        else:
-            with Wrappers(self._owner, self._params).noticing(closure):
-                returned = closure()
+            return closure()
+        with Wrappers(self._owner, self._params).noticing(closure):
+            return closure()
+
+    def _call_unclipped(self, closure: Closure, start: RandomState) -> Any:
+        def again() -> Any:
+            start.restore()
+            return self._call(closure)
+
+        ranks = self._team.ranks if self._team else Ranks()
+        watch = EditWatch(partial(self._call, closure), self._params, ranks)
+        if not watch.edited:
+            return watch.loss
+        clips, loss = try_for_clipping(again, self._params, ranks)
+        if clips:
+            raise RuntimeError(
+                f"{self._owner}: the closure clips or normalises the gradient, after backward() or "
+                "in a hook, and that would mislead the line search. Remove the clipping: the "
+                "search itself shortens a step that is too long."
+            )
+        return loss
+
+    def _advance(self, returned: Any, phase: Phase, *, move: bool, wait: bool = True) -> None:
         if self._team is not None and self._team.sharded:
             loss = self._loss_of(whole(returned))
             grads = list(map(part, gradients_of(self._params), self._params))
         else:
             loss, grads = self._loss_of(returned), gradients_of(self._params)
         self._solver.advance(self._shards, grads, loss, phase, self._settings, move=move, wait=wait)
-        return returned
 
-    def enter(self, closure: Closure) -> Any:
+    def enter(self, closure: Closure, *, audited: bool = False) -> Any:
         """The first evaluation. Until it has succeeded, the parameters are not touched."""
         if self._team is not None:
             self._team.enter(self._params, self._callback is not None)
-        loss = self._evaluate(closure, Phase.ENTRY, move=False)
+        if audited and self._random_state is not None:  # Fixed steps do as torch's do.
+            loss = self._call_unclipped(closure, self._random_state)
+        else:
+            loss = self._call(closure)
+        self._advance(loss, Phase.ENTRY, move=False)
         if self._team is not None and self._team.has_callback:
             # A rank without a callback must still hear the others' verdict.
             self._callback = self._callback or (lambda _: False)
@@ -122,7 +147,7 @@ class Run:
             if self._random_state is not None:
                 self._random_state.restore()
             if captured is None:
-                self._evaluate(closure, Phase.TRIAL, move=moves)
+                self._advance(self._call(closure), Phase.TRIAL, move=moves)
             else:
                 captured.graph.replay()
 
@@ -174,7 +199,8 @@ class Run:
             return earlier
 
         def work() -> None:
-            loss = self._evaluate(closure, Phase.TRIAL, move=self._callback is None, wait=False)
+            loss = self._call(closure)
+            self._advance(loss, Phase.TRIAL, move=self._callback is None, wait=False)
             if not (isinstance(loss, Tensor) and loss.is_cuda):
                 raise RuntimeError("it must return the loss as a CUDA tensor")
 
