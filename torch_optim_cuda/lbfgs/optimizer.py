@@ -71,6 +71,7 @@ class LBFGS(FusedOptimizer):
     result: Result | None = None
     """Of the last step, or None if there was none or it raised."""
     process_group: Any = "auto"
+    _steps = 0
     _captured: Captured | None = None
     _recorder: graph.Recorder | None = None
 
@@ -182,7 +183,8 @@ class LBFGS(FusedOptimizer):
         self.result = None
         try:
             with self._recording(group, params[0].device) as recorder:
-                loss = run.enter(closure)
+                loss = run.enter(closure, audited=(self._steps + 1).bit_count() == 1)
+                self._steps += 1
                 entered = weak_gradients(params)
                 if run.running and recorder is not None:
                     graph.renew_accumulators(loss)
