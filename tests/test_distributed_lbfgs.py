@@ -45,6 +45,7 @@ def test_an_evaluation_costs_one_small_all_reduce(engine, device, count):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_reduce", counting)
         train(model, ours, device, [0])
+    assert sizes.pop(0) == 1  # The first step also checks for clipping.
     assert len(sizes) == ours.result.evaluations == single.result.evaluations
     assert set(sizes[1:]) == {1 if engine == "ddp" else 4 * 5 + 23 + 7 * count}
     assert ours.result.loss == pytest.approx(single.result.loss)
@@ -182,3 +183,44 @@ def test_settings_that_cannot_be_right_are_refused(device, count):
     with pytest.raises(RuntimeError, match="different parameters or gradients"):
         optimizer.step(closure_of(plain, optimizer, own_rows(batch(device))))
     torch.testing.assert_close(weights(plain), weights(network(device)), rtol=0, atol=0)
+
+
+@both_engines
+@on_ranks(3)
+def test_clipping_is_an_error_on_all_ranks(engine, device, count):
+    model = parallel(network(device), engine, device)
+    optimizer = optimizer_for(model, "lbfgs")
+    plain = closure_of(model, optimizer, batch(device))
+
+    def closure():
+        loss = plain()
+        if engine == "fsdp" or dist.get_rank() == 1:  # Of shards, the norm is a collective.
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        return loss
+
+    with pytest.raises(RuntimeError, match="clips" if engine == "fsdp" else "different param"):
+        optimizer.step(closure)
+    assert_same_weights(model, network(device), 0)
+
+
+@pytest.mark.parametrize("engine", ["by hand", "fsdp"])
+@on_ranks(2)
+def test_a_closure_may_average_or_scale_the_gradient(engine, device, count):
+    reference = network(device)
+    model = parallel(reference, engine, device) if engine == "fsdp" else network(device)
+    optimizer = optimizer_for(model, "lbfgs", process_group=dist.group.WORLD)
+    x, y = own_rows(batch(device))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = mse_loss(model(x), y)
+        (loss * (count if engine == "fsdp" else 1)).backward()
+        for param in model.parameters():
+            if engine == "by hand":
+                dist.all_reduce(param.grad)
+            param.grad /= count
+        return loss
+
+    optimizer.step(closure)
+    train(reference, optimizer_for(reference, "lbfgs"), device, [0])
+    assert_same_weights(model, reference)

@@ -234,6 +234,19 @@ def test_what_would_be_wrong_is_refused(lit, device, make, options, message):
     assert_same(module.network, network(noisy=False), 0)
 
 
+@pytest.mark.parametrize(
+    "hook", ["on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"]
+)
+def test_lbfgs_refuses_clipping_in_a_hook(lit, device, hook):
+    def clip(self, *_, **__):
+        clip_norm(0.1)(self.parameters())
+
+    module = type("Clipping", (lit.Module,), {hook: clip})(network(noisy=False), LBFGS)
+    with pytest.raises(RuntimeError, match="clips or normalises"):
+        lit.fit(module, batches(), device)
+    assert_same(module.network, network(noisy=False), 0)
+
+
 def test_lbfgs_refuses_accumulation_that_starts_late(lit):
     late = lit.pl.callbacks.GradientAccumulationScheduler({1: 2})
     with pytest.raises(RuntimeError, match="accumulate_grad_batches"):

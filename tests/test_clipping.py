@@ -1,0 +1,90 @@
+"""A closure that clips is refused, and one whose edits keep the gradient true is taken."""
+
+import pytest
+import torch
+from lbfgs_harness import TORCH_DEFAULTS, Fit, valley
+from torch import nn
+
+import torch_optim_cuda as toc
+from benchmarks.bounded_problems import rosenbrock
+
+EDITS = {
+    "norm": lambda x: nn.utils.clip_grad_norm_(x, 1.0),
+    "a limit that only a trial point would reach": lambda x: nn.utils.clip_grad_norm_(x, 1e3),
+    "value": lambda x: nn.utils.clip_grad_value_(x, 100.0),
+    "through data": lambda x: x.grad.data.clamp_(-1, 1),
+    "normalised anew": lambda x: setattr(x, "grad", x.grad / x.grad.norm()),
+}
+
+
+def editing(fit, edit):
+    return lambda: (fit.closure(), edit(fit.x))[0]
+
+
+@pytest.mark.parametrize("how", [*EDITS, "hook", "post-accumulate hook"])
+def test_clipping_is_refused(device, how):
+    fit = valley(device)
+    if how == "hook":
+        fit.x.register_hook(lambda grad: grad.clamp(-1, 1))
+    elif how == "post-accumulate hook":
+        fit.x.register_post_accumulate_grad_hook(lambda x: nn.utils.clip_grad_value_(x, 1.0))
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="clips or normalises"):
+            fit.optimizer.step(editing(fit, EDITS.get(how, id)))
+    assert fit.x.tolist() == [-1.2, 1]
+
+
+def test_clipping_that_begins_later_is_refused(device):
+    fit = valley(device, max_iter=1)
+    fit.step()
+    with pytest.raises(RuntimeError, match="clips or normalises"):
+        fit.optimizer.step(editing(fit, EDITS["norm"]))
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0, 1e6])
+def test_a_penalty_a_loss_scale_and_a_mask_by_hand(device, penalty):
+    mask = torch.tensor([1, 1, 0, 1], device=device).bool()
+
+    def noisy(x):
+        return rosenbrock(x) * (1 + torch.rand((), device=device))
+
+    def whole(x):
+        return noisy(x.where(mask, x.detach())) + penalty / 2 * x[mask].square().sum()
+
+    start = [-1.2, 1] * 2
+    ours = Fit(lambda x: 1024 * noisy(x), start, device, max_iter=3)
+    expected = Fit(whole, start, device, max_iter=3)
+
+    def closure():
+        loss, x = ours.closure() / 1024, ours.x.detach()
+        ours.x.grad.div_(1024).add_(x, alpha=penalty).mul_(mask)
+        return loss + penalty / 2 * x[mask].square().sum()
+
+    for step in (lambda: ours.optimizer.step(closure), expected.step):
+        torch.manual_seed(0)
+        step(), step()
+    torch.testing.assert_close(ours.x, expected.x)
+
+
+def test_fixed_steps_clip_as_torchs_do(device):
+    options = TORCH_DEFAULTS | {"lr": 0.01, "max_iter": 3}
+    ours, expected = valley(device, **options), valley(device, kind=torch.optim.LBFGS, **options)
+    for fit in (ours, expected):
+        fit.optimizer.step(editing(fit, EDITS["value"]))
+    torch.testing.assert_close(ours.x, expected.x)
+
+
+def test_adahessian_refuses_clipping_in_a_post_accumulate_hook(device):
+    fit = valley(device, kind=toc.AdaHessian)
+    fit.x.register_post_accumulate_grad_hook(lambda x: nn.utils.clip_grad_value_(x, 1.0))
+    with pytest.raises(RuntimeError, match="a hook clips"):
+        fit.step()
+    assert fit.x.tolist() == [-1.2, 1]
+
+
+def test_the_check_lets_compiled_autograd_run():
+    ours, expected = (Fit(torch.cosh, [1.0, 2.0], "cpu") for _ in range(2))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        ours.step()
+    expected.step()
+    torch.testing.assert_close(ours.x, expected.x)
