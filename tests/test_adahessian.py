@@ -184,6 +184,38 @@ def test_a_huge_block_keeps_its_digits(device):
     assert [value.item() for value in extremes] == pytest.approx([0.1, 0.1], rel=1e-4)
 
 
+@pytest.mark.parametrize("then", ["accumulate", "step"])
+def test_gradients_that_were_replaced_after_accumulate_are_refused(device, then):
+    param = nn.Parameter(torch.ones(1, dtype=torch.float64, device=device))
+    optimizer = toc.AdaHessian([param], betas=(0, 0))
+    closure = closure_for(optimizer, lambda: 1.5 * param.square().sum())
+    optimizer.accumulate(closure)
+    param.grad = param.grad.clamp(-1, 1)
+    with pytest.raises(RuntimeError, match="have been replaced"):
+        optimizer.accumulate(closure) if then == "accumulate" else optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    param.sum().backward()
+    optimizer.accumulate(closure)
+    optimizer.step()
+    assert optimizer.state[param]["exp_hessian_diag_sq"].item() == pytest.approx(3**2)
+
+
+def test_an_l1_loss_is_not_taken_for_autocast(device):
+    """The bias's gradient is 129 / 512, which has just the digits of a bfloat16."""
+    model = nn.Linear(3, 1, device=device)
+    model.bias.data.fill_(100)
+    x, y = torch.randn(1024, 3, device=device), torch.zeros(1024, 1, device=device)
+    y[:383] = 200
+    biases = []
+
+    def loss():
+        biases.append(model.bias.item())
+        return (model(x) - y).abs().mean()
+
+    toc.AdaHessian(model.parameters(), delta=1e-2).step(closure_for(model, loss))
+    assert max(abs(bias - 100) for bias in biases) == pytest.approx(1e-2, rel=1e-2)
+
+
 def test_clipping_after_accumulate_leaves_the_curvature(device):
     param = nn.Parameter(torch.full((1,), 10.0, dtype=torch.float64, device=device))
     optimizer = toc.AdaHessian([param], betas=(0, 0))

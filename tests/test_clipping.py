@@ -34,11 +34,11 @@ def test_clipping_is_refused(device, how):
     assert fit.x.tolist() == [-1.2, 1]
 
 
-def test_clipping_that_begins_later_is_refused(device):
-    fit = valley(device, max_iter=1)
-    fit.step()
-    with pytest.raises(RuntimeError, match="clips or normalises"):
-        fit.optimizer.step(editing(fit, EDITS["norm"]))
+@pytest.mark.parametrize("max_eval", [3, 12])
+def test_the_check_keeps_within_max_eval(device, max_eval):
+    fit, calls = valley(device, max_eval=max_eval), []
+    fit.optimizer.step(editing(fit, lambda x: calls.append(x.grad.mul_(1))))
+    assert len(calls) == max_eval == fit.optimizer.state[fit.x]["func_evals"]
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0, 1e6])

@@ -34,5 +34,6 @@ def first_hook(
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook. Queued twice, so as to run after DDP or FSDP2 has averaged the gradients."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))
+    if not torch.compiler.is_compiling():  # Compiled autograd takes no callbacks.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(callback))

@@ -19,6 +19,7 @@ from ._tensors import STATE_DTYPE
 
 # A power of two changes no digit. The margin is for rounding, and for kernels that do not repeat.
 _GAIN, _LEAST_GAIN = 4096.0, 64.0
+TRIAL_CALLS = 3
 
 
 def _trained(params: Sequence[Tensor]) -> list[Tensor]:
@@ -66,9 +67,8 @@ class EditWatch:
         self.edited = ranks.any(self.edited)
 
     def _on_gradient(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():  # Compiled autograd takes no callbacks.
-            self._outdated = True
-            after_backward(self._record)
+        self._outdated = True
+        after_backward(self._record)
 
     def _record(self) -> None:
         if self._outdated:
@@ -94,7 +94,7 @@ def _norms_with_gain(closure: Closure, params: Sequence[Tensor], gain: float) ->
 
 
 def try_for_clipping(closure: Closure, params: Sequence[Tensor], ranks: Ranks) -> tuple[bool, Any]:
-    """Whether it clips, and its loss. Of the three calls, the last is undisturbed."""
+    """Whether it clips, and its loss. Of its `TRIAL_CALLS` calls, the last is undisturbed."""
     params = _trained(params)
     without, amplified = (_norms_with_gain(closure, params, gain) for gain in (0.0, _GAIN))
     loss = closure()

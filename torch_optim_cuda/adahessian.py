@@ -172,6 +172,11 @@ class AdaHessian(ElementwiseOptimizer):
             return uninterrupted(self._step, closure, hessian)
         return self._step(closure, hessian)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also discards the curvature that `accumulate` has added up."""
+        super().zero_grad(set_to_none)
+        self._estimator.discard()
+
     def _step(self, closure: Closure | None, hessian: PerParam | None) -> Any:
         scaler = self._active_scaler()
         scaled = scaler is not None

@@ -154,7 +154,9 @@ class WatchedPass:
             used[position] = max(used.get(position, 0), int(bits))
         precisions = [self._cast.get(i, FULL_PRECISION) for i in range(len(self._probe.params))]
         narrow = {i: bits for i, bits in used.items() if 0 < bits <= max(_AUTOCAST_BITS)}
-        if narrow and (set(narrow.values()) & set(_AUTOCAST_BITS) or _has_cast(self.loss)):
+        # Under an L1 loss a bias's gradient is a round number, so matrices decide if there are any.
+        judges = [i for i in used if self._probe.params[i].dim() > 1] or used
+        if narrow and (any(used[i] in _AUTOCAST_BITS for i in judges) or _has_cast(self.loss)):
             precision = min(bits for bits in _AUTOCAST_BITS if bits >= max(narrow.values()))
             for position in narrow:
                 precisions[position] = precision

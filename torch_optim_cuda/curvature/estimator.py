@@ -51,13 +51,11 @@ class _Accumulated:
         return any(param.grad is grad for param, grad, _ in self._grads)
 
     def was_zeroed(self) -> bool:
-        """By `zero_grad` on the optimizer or the model, as after a step that a scaler skipped."""
-        if not self.has_gradients():
-            return True
-        if all(grad._version == version for _, grad, version in self._grads):
+        """By the model's `zero_grad`, as after a step that a scaler skipped."""
+        if all(p.grad is grad and grad._version == version for p, grad, version in self._grads):
             return False
-        ranks = Ranks.of(param for param, _, _ in self._grads)
-        return not ranks.any(any(local(grad).any() for _, grad, _ in self._grads))
+        grads = [param.grad for param, _, _ in self._grads if param.grad is not None]
+        return not (grads and Ranks.of(grads).any(any(local(grad).any() for grad in grads)))
 
 
 def _completed(values: Grads, params: list[Tensor]) -> Grads:
@@ -111,17 +109,23 @@ class Estimator:
     def _continues_accumulation(self) -> bool:
         if self._accumulated is not None and self._accumulated.was_zeroed():
             self._accumulated = None
+        if self._accumulated is not None and not self._accumulated.has_gradients():
+            raise RuntimeError(
+                f"{self._owner}: the gradients that accumulate(closure) left have been replaced, "
+                "so their curvature may not belong to them. Edit gradients in place, or start "
+                "anew with optimizer.zero_grad()."
+            )
         return self._accumulated is not None
 
     def accumulate(self, closure: Closure, groups: list[Group]) -> Any:
         params = all_params(groups)
         self._continues_accumulation()
-        sums = self._accumulated.sums if self._accumulated else None
-        unsynced = self._accumulated is not None and self._accumulated.unsynced
+        earlier = self._accumulated
+        sums = earlier.sums if earlier else None
         due = self.is_due(groups)
         held = self._finite_difference.take_gradients(params)
         try:
-            with lending_zeros(closure, self._accumulated.awaited if self._accumulated else ()):
+            with lending_zeros(closure, earlier.awaited if earlier else ()):
                 if due:
                     measurement = self._finite_difference.measure(closure, self._probe(groups))
                     loss, sums = measurement.loss, measurement.add_to(sums or [None] * len(params))
@@ -136,7 +140,9 @@ class Estimator:
             raise
         finally:
             _add_to_gradients(params, held)
-        if unsynced:  # DDP has averaged at most this micro-batch, as the others were held apart.
+            self._accumulated = earlier  # A closure's zero_grad is for its own micro-batch.
+        # DDP has averaged at most this micro-batch, as the others were held apart.
+        if earlier and earlier.unsynced:
             _average(wrappers, params, sums)
         self._accumulated = _Accumulated(params, sums, wrappers)
         return loss
@@ -187,6 +193,7 @@ class Estimator:
                 "  optimizer.step(closure), or optimizer.accumulate(closure); optimizer.step()\n"
                 "  loss.backward(create_graph=True); optimizer.step()\n"
                 "  loss.backward(); optimizer.step(hessian=[one tensor for each parameter])\n"
+                "After accumulate, gradients that have been replaced have lost their curvature.\n"
                 + CURVATURE_HINT
             )
         if self._hand_averaging.is_noticed(params):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from .._random_state import RandomState
 
 # It mirrors the state of DDP's reducer, which cannot be rewound.
 _NOT_REWOUND = "_static_graph_delay_allreduce_enqueued"
+# In elements. A larger one is as a rule a data set or a table, too dear to copy for each step.
+_LARGEST_ATTRIBUTE = 2**16
 
 
 def _can_change(buffer: Tensor) -> bool:
@@ -30,7 +33,10 @@ class Replay:
 
     def __init__(self, params: list[Tensor]) -> None:
         self._random_state = RandomState(params)
-        self._seen = set(map(id, params))
+        self._trained = [param for param in params if param.requires_grad]
+        self._seen = set(map(id, self._trained))
+        self._memories: list[tuple[Tensor, Tensor]] = []
+        self._attributes: list[tuple[Tensor, int, Tensor]] = []
         self._bindings: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._copies: list[tuple[list[Tensor], list[Tensor]]] = []
         self._other_grads: list[tuple[Tensor, Tensor | None]] = []
@@ -54,20 +60,43 @@ class Replay:
                 continue
             waiting += module._modules.values()
             buffers += module._buffers.values()
-            if rebind:
+            if rebind and "_initialize_hook" not in vars(module):  # A lazy one must keep its sizes.
                 # Plain attributes too: one may say how far a buffer has been filled.
                 for names in (vars(module), module._buffers):
                     self._bindings.append((names, dict(names.items())))
             for param in module._parameters.values():
                 if param is not None and param.requires_grad:
                     self._keep_gradient(param)
-        self._copy([b for b in buffers if b is not None and self._is_new(b) and _can_change(b)])
+                elif type(param) is nn.Parameter and _can_change(param):
+                    self._memories.append((param, param.data))
+            for value in vars(module).values():
+                if type(value) is Tensor:
+                    self._keep_attribute(value)
+        self._copy([b for b in buffers if b is not None and self._needs_copy(b)])
 
     def _keep_gradient(self, param: Tensor) -> None:
         """Another optimizer's parameter must not collect the gradient of an extra pass."""
         if self._is_new(param) and param.is_leaf:
             self._other_grads.append((param, param.grad))
             param.grad = None if param.grad is None else param.grad.detach().clone()
+
+    def _keep_attribute(self, tensor: Tensor) -> None:
+        small = tensor.numel() <= _LARGEST_ATTRIBUTE and not tensor.requires_grad
+        if small and self._needs_copy(tensor):
+            self._memories.append((tensor, tensor.data))
+            self._attributes.append((tensor, tensor._version, tensor.clone()))
+
+    def _needs_copy(self, tensor: Tensor) -> bool:
+        """Not if it is a view of trained weights, which may be perturbed at this moment."""
+        return (
+            self._is_new(tensor)
+            and _can_change(tensor)
+            and local(tensor).untyped_storage() not in self._trained_storages
+        )
+
+    @cached_property
+    def _trained_storages(self) -> set[torch.UntypedStorage]:
+        return {local(param).untyped_storage() for param in self._trained}
 
     def _is_new(self, item: object) -> bool:
         new = id(item) not in self._seen
@@ -76,9 +105,10 @@ class Replay:
 
     def _copy(self, buffers: list[Tensor]) -> None:
         alike = defaultdict(list)
-        for buffer in buffers:
+        for buffer in map(local, buffers):
             # Through .data, so that the rewind does not invalidate a graph that saved the buffer.
-            alike[buffer.device, buffer.dtype].append(local(buffer).data)
+            self._memories.append((buffer, memory := buffer.data))
+            alike[buffer.device, buffer.dtype].append(memory)
         for originals in alike.values():
             copies = list(map(torch.empty_like, originals))
             torch._foreach_copy_(copies, originals)
@@ -92,6 +122,12 @@ class Replay:
             for name, value in bound.items():
                 if name != _NOT_REWOUND:
                     names[name] = value
+        for tensor, memory in self._memories:  # After an assignment to .data, or a resize.
+            if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
+                tensor.data = memory
+        for tensor, version, copy in self._attributes:
+            if tensor._version != version:
+                tensor.data.copy_(copy)
         for originals, copies in self._copies:
             torch._foreach_copy_(originals, copies)
         for param, grad in self._other_grads:

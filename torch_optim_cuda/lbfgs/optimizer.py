@@ -71,7 +71,6 @@ class LBFGS(FusedOptimizer):
     result: Result | None = None
     """Of the last step, or None if there was none or it raised."""
     process_group: Any = "auto"
-    _steps = 0
     _captured: Captured | None = None
     _recorder: graph.Recorder | None = None
 
@@ -183,8 +182,7 @@ class LBFGS(FusedOptimizer):
         self.result = None
         try:
             with self._recording(group, params[0].device) as recorder:
-                loss = run.enter(closure, audited=(self._steps + 1).bit_count() == 1)
-                self._steps += 1
+                loss = run.enter(closure, audited=entry["func_evals"] == 0)
                 entered = weak_gradients(params)
                 if run.running and recorder is not None:
                     graph.renew_accumulators(loss)
@@ -202,7 +200,7 @@ class LBFGS(FusedOptimizer):
             if group["cuda_graph"] or team is not None:
                 torch.autograd.graph.increment_version(params)
             if run.report is not None:
-                entry["func_evals"] += int(run.report.evaluations)
+                entry["func_evals"] += int(run.report.evaluations) + run.extra_calls
                 entry["n_iter"] += int(run.report.searches)
         result = run.result()
         # Only a closure that never replaces `.grad` can have left gradients that are not its own.
@@ -210,7 +208,7 @@ class LBFGS(FusedOptimizer):
         if (
             reused
             and is_suspicious(result)
-            and result.evaluations < (settings.max_eval or math.inf)
+            and result.evaluations + run.extra_calls < (settings.max_eval or math.inf)
         ):
             entry["func_evals"] += 1
             require_fresh_gradients(closure, params)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .._clipping import EditWatch, try_for_clipping
+from .._clipping import TRIAL_CALLS, EditWatch, try_for_clipping
 from .._distributed.ranks import Ranks
 from .._distributed.shards import local, part, whole
 from .._distributed.wrappers import Wrappers
@@ -47,6 +47,8 @@ class Run:
         self._solver, self._params, self._settings = solver, params, settings
         self._owner, self._callback = owner, callback
         self._device = params[0].device
+        self.extra_calls = 0
+        """Of the closure, which the machine has not seen."""
         # A line search needs one function, so dropout must draw the same masks throughout a step.
         self._random_state = RandomState(params) if settings.line_search else None
         self._after_callback: RandomState | None = None
@@ -101,8 +103,11 @@ class Run:
 
         ranks = self._team.ranks if self._team else Ranks()
         watch = EditWatch(partial(self._call, closure), self._params, ranks)
-        if not watch.edited:
+        budget = self._settings.max_eval
+        if not watch.edited or (budget is not None and budget < 4 * TRIAL_CALLS):
             return watch.loss
+        self.extra_calls = TRIAL_CALLS
+        self._settings = self._settings._replace(max_eval=budget and budget - TRIAL_CALLS)
         clips, loss = try_for_clipping(again, self._params, ranks)
         if clips:
             raise RuntimeError(
