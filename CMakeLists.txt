@@ -37,8 +37,11 @@ function(add_operator_library backend source_suffix header_suffix)
     file(CONFIGURE OUTPUT ${unit} CONTENT
       "#include \"${backend}/launchers.${header_suffix}\"\n#include \"instances/${name}.h\"\n")
     list(APPEND sources ${unit})
-    # Without contraction into FMA, an elementwise rule gives the same bits in every CPU loop.
-    set_property(SOURCE ${unit} PROPERTY COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+    # Without contraction into FMA, an elementwise rule gives the same bits in every CPU loop. A
+    # row's sums depend on its layout anyway.
+    if(NOT name STREQUAL "simplex")
+      set_property(SOURCE ${unit} PROPERTY COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+    endif()
   endforeach()
   add_library(_ops_${backend} MODULE csrc/ops/backend_${backend}.cpp ${sources})
   target_link_libraries(_ops_${backend} PRIVATE ops)

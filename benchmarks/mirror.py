@@ -73,13 +73,17 @@ def power(x: Tensor, exponent: float) -> Tensor:
     return x.abs().pow_(exponent).copysign_(x)
 
 
+def p_norm(x: Tensor, g: Tensor, p: float = P) -> None:
+    x.copy_(power(power(x, p - 1).add_(g, alpha=-LR), 1 / (p - 1)))
+
+
 FORMULAS = {
     "euclidean": lambda x, g: x.add_(g, alpha=-LR),
     "negative_entropy": lambda x, g: x.mul_((g * -LR).exp_()),
     "log_barrier": lambda x, g: x.div_((g * x).mul_(LR).add_(1)),
     "reverse_kl": lambda x, g: x.div_((g * LR).add_(1)),
     "signed_entropy": lambda x, g: x.mul_(x.sign().mul_(g).mul_(-LR).exp_()),
-    "p_norm": lambda x, g: x.copy_(power(power(x, P - 1).add_(g, alpha=-LR), 1 / (P - 1))),
+    "p_norm": p_norm,
     "elastic_net": lambda x, g: x.copy_(
         softshrink(x.sign().mul_(L1).add_(x).add_(g, alpha=-LR), L1)
     ),
@@ -122,6 +126,8 @@ def contests(device: str) -> Iterator[Contest]:
     flat = [(sum(map(math.prod, models["ResNet-50"])),)]
     for name, formula in FORMULAS.items():
         yield Contest("One tensor of 25.6M", name, flat, options_of(name), formula)
+    without_roots = options_of("p_norm") | {"p": 2.3}, partial(p_norm, p=2.3)
+    yield Contest("One tensor of 25.6M", "p_norm, p = 2.3", flat, *without_roots)
 
     simplices = [
         (f"{shape[0]:,} × {shape[1]:,}" + (", columns" if dim == 0 else ""), [shape], dim)

@@ -107,11 +107,11 @@ def test_opcheck_and_fullgraph(device):
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
-        ("inputs", lambda a: a["inputs"][:1], r"inputs has dtype float32 and shape \[1, 5\]"),
-        ("output_grads", lambda a: a["output_grads"].double(), "output_grads has dtype float64"),
+        ("inputs", lambda a: a["inputs"][:1], r"inputs must .* has float32 and \[1, 5\]"),
+        ("output_grads", lambda a: a["output_grads"].double(), "output_grads must .* has float64"),
         ("inputs", lambda a: a["inputs"].T.contiguous().T, "inputs must be contiguous"),
         ("previous_output_grads", lambda a: a["output_grads"][:1] + 0, "must have from 2"),
-        ("previous_inputs", lambda a: a["previous_inputs"][:3], "previous_inputs has"),
+        ("previous_inputs", lambda a: a["previous_inputs"][:3], "previous_inputs must have"),
         ("inputs", lambda a: a["previous_inputs"][:2], "overlap in memory"),
         ("inputs", lambda a: a["weight"][:2], "overlap in memory"),
         ("compensation", lambda a: a["weight"] + 0, "if and only if the weight has 16 bits"),

@@ -104,7 +104,7 @@ def test_any_finite_gradient_leaves_a_point_of_the_domain(device, mirror_map, da
 
 
 @every_map
-@pytest.mark.parametrize("p", [1.1, 3, 7])
+@pytest.mark.parametrize("p", [1.1, 1.5, 3, 7])
 def test_step_is_the_minimiser_at_every_scale(device, mirror_map, p):
     """Each reference formula is the condition for a minimum, and float64 does not overflow."""
     x, grad = 10 ** torch.empty(2, 20_000).uniform_(-37, 37) * torch.randn(2, 20_000).sign()

@@ -330,8 +330,8 @@ def test_bad_lookup_in_a_replay_is_reported():
         ("counts", lambda t: t.float(), "must have dtype int32 or int64"),
         ("params", lambda t: t[0, 0], "must have rows"),
         ("square_avgs", lambda t: t[1:], r"has shape \[9, 4\]"),
-        ("decay_logs", lambda t: t[1:], r"must be float64 with shape \[12\]"),
-        ("decay_logs", lambda t: t.float(), "must be float64"),
+        ("decay_logs", lambda t: t[1:], r"float64 and shape \[12\]"),
+        ("decay_logs", lambda t: t.float(), "must have dtype float64"),
         ("decay_logs", lambda t: t.repeat(2)[::2], "must be contiguous"),
     ],
 )

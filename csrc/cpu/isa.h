@@ -34,6 +34,15 @@ template <class Function>
 
 #endif
 
+// On large tensors a Xeon takes a fifth less time with it, and an EPYC a tenth more.
+inline bool gains_from_prefetch() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 // Without kWide it is compiled only once, for the baseline.
 template <bool kWide = true, class Function>
 void vectorised(const Function& function) {

@@ -18,7 +18,6 @@ namespace toc::sparse {
 // The hardware cannot foresee which row comes next, but follows a long one once it has begun.
 inline constexpr int kPrefetchEntries = 8;
 inline constexpr int64_t kPrefetchBytes = 256;
-inline constexpr int64_t kLineBytes = 64;
 
 // Fewer lookups would not repay the memory of their sum.
 inline constexpr int kLeastSummedAhead = 16;
@@ -29,7 +28,7 @@ template <class T>
 TOC_INLINE void prefetch_row(const Matrix& rows, int64_t row, int64_t width) {
   const auto* first = reinterpret_cast<const char*>(rows.at<T>(row));
   const int64_t last = std::min(width * int64_t{sizeof(T)}, kPrefetchBytes) - 1;
-  for (int64_t byte = 0; byte < last; byte += kLineBytes) __builtin_prefetch(first + byte);
+  for (int64_t byte = 0; byte < last; byte += cpu::kLineBytes) __builtin_prefetch(first + byte);
   __builtin_prefetch(first + last);
 }
 
@@ -148,7 +147,7 @@ void update_runs(const typename Rule::Options& options, const Share<Real>& share
   const Gradient& gradient = step.gradient;
   const Entries& entries = gradient.entries;
   const RowUpdate<Rule> update(options, step.table);
-  alignas(kLineBytes) Real sums[cpu::kChunk];
+  alignas(cpu::kLineBytes) Real sums[cpu::kChunk];
 
   for (int begin = share.first; begin < share.last; ++begin) {
     if (!entries.begins_run(begin)) continue;

@@ -3,12 +3,18 @@
 
 #include <algorithm>
 
+#include "cpu/isa.h"
 #include "launch/batch.h"
+#include "rules/optional_operands.h"
 
 namespace toc::cpu {
 
 // Elements in a chunk: the copies of all operands together stay in the L1 cache.
 inline constexpr int kChunk = 512;
+// With prefetching they are shorter, so as to ask for no more lines than can be under way at once.
+inline constexpr int kPrefetchedChunk = 128;
+inline constexpr int64_t kLeastPrefetched = 1 << 14;
+inline constexpr int64_t kLineBytes = 64;
 
 // An operand whose memory follows the walk is used in place. Any other goes through a buffer.
 template <class Rule, size_t kOperand>
@@ -31,6 +37,13 @@ class Window {
     } else if (follows_walk() && is_aligned(data_, sizeof(Value))) {
       mode_ = Mode::kInPlace;
     }
+  }
+
+  TOC_INLINE void prefetch(int64_t begin) const {
+    if (mode_ != Mode::kInPlace || std::is_same_v<Kind, Seldom<Value>>) return;
+    const auto* bytes = reinterpret_cast<const char*>(data_ + begin);
+    for (size_t i = 0; i < kPrefetchedChunk * sizeof(Value); i += kLineBytes)
+      __builtin_prefetch(bytes + i);
   }
 
   Value* load(int64_t begin, int count) {
@@ -96,9 +109,14 @@ void for_each_chunk(const typename Rule::Options& options, const Task<Rule>& tas
                     const Function& function) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     [&](Window<Rule, kIndex>&&... windows) {
+      const bool prefetches = task.numel >= kLeastPrefetched && gains_from_prefetch();
+      const int64_t chunk = prefetches ? kPrefetchedChunk : kChunk;
       // Chunks end at fixed places, so that rounding does not depend on where a range begins.
-      for (int64_t first = begin; first < end; first += kChunk - first % kChunk) {
-        const int count = static_cast<int>(std::min(kChunk - first % kChunk, end - first));
+      for (int64_t first = begin, next = 0; first < end; first = next) {
+        next = std::min((first | (chunk - 1)) + 1, end);
+        const auto count = static_cast<int>(next - first);
+        if (prefetches && next + kChunk <= task.numel)
+          (windows.prefetch(next + kChunk - kPrefetchedChunk), ...);
         function(count, windows.load(first, count)...);
         (windows.store(first, count), ...);
       }

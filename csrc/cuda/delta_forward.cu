@@ -106,7 +106,7 @@ void launch(cudaStream_t stream, const Forward<T>& job) {
   }
 }
 
-// For several samples of another type, tensor cores are quicker, so the layer does not come here.
+// For more samples of another type, tensor cores are quicker, so the layer does not come here.
 template <class T, bool kAligned>
 void launch_for_samples(cudaStream_t stream, const Forward<T>& job) {
   if constexpr (std::is_same_v<T, float>) {
@@ -117,6 +117,8 @@ void launch_for_samples(cudaStream_t stream, const Forward<T>& job) {
       return launch<T, false, 16, 2>(stream, job);
     }
     if (job.rows > 1) return launch<T, kAligned, kMostUnstaged, 2>(stream, job);
+  } else if constexpr (kIs16Bit<T>) {
+    if (job.rows > 1) return launch<T, kAligned, 4, 4>(stream, job);
   }
   launch<T, kAligned, 1, 4>(stream, job);
 }

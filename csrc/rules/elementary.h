@@ -113,12 +113,13 @@ struct Format {
 template <class Real>
 inline constexpr Real kExpRange = (Format<Real>::kBias - 2) * std::numbers::ln2_v<Real>;
 
+// To within 2⁻⁶⁰, which keeps the powers normal. Intel's processors are slow on subnormal ones.
 template <int kPower, class Real>
 TOC_INLINE Real by_squaring(Real x) {
   if constexpr (kPower == 1) {
     return x;
   } else {
-    return by_squaring<kPower / 2>(x * x);
+    return by_squaring<kPower / 2>(x * x + Real(0x1p-60));
   }
 }
 

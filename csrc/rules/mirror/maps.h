@@ -112,6 +112,7 @@ struct PNorm {
 
   // Far from the ends of the range nothing needs scaling: θ grows by the factor 1 + move / θ.
   [[nodiscard]] TOC_INLINE Attempt<Real> shortcut(Real x, Real move) const {
+    if (power == 2 || power == Real(0.5)) return by_roots(x, move);
     constexpr Real kMostLog = 40;
     const Real log_dual = power * log_of_normal(std::abs(x));
     const Real ratio = std::copysign(exponential(-log_dual), x) * move;
@@ -121,8 +122,20 @@ struct PNorm {
     const Real moved = x * std::copysign(exponential(exponent), factor);
     // A factor of zero or infinity has made the exponent NaN.
     const bool moderate = all(std::abs(log_dual) < kMostLog, std::abs(exponent) < kMostLog);
-    const bool normal = all(kLeastNormal<Real> < std::abs(x), kLeastNormal<Real> < std::abs(moved));
-    return {moved, all(moderate, normal, std::abs(moved) < kLargest<T>)};
+    return {moved, all(moderate, is_ordinary(x), is_ordinary(moved))};
+  }
+
+  // The same for p = 3 and p = 1.5.
+  [[nodiscard]] TOC_INLINE Attempt<Real> by_roots(Real x, Real move) const {
+    const Real dual = power == 2 ? x * x : std::sqrt(std::abs(x));
+    const Real factor = 1 + move / std::copysign(dual, x);
+    const Real growth = power == 2 ? std::sqrt(std::abs(factor)) : factor * factor;
+    const Real moved = x * std::copysign(growth, factor);
+    return {moved, all(is_ordinary(x), is_ordinary(dual), is_ordinary(moved))};
+  }
+
+  static TOC_INLINE bool is_ordinary(Real value) {
+    return all(kLeastNormal<Real> < std::abs(value), std::abs(value) < kLargest<T>);
   }
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
