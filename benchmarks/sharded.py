@@ -3,8 +3,11 @@
 The tensors are tiny and there is one rank, so neither the kernels nor communication show.
 """
 
+import itertools
 import statistics
+import time
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -29,11 +32,36 @@ class Weights(nn.Module):
         return (torch.cat(list(self.weights)) @ x).square().sum()
 
 
-def steps(params: list[Tensor]) -> dict[str, Step]:
+class Gradients:
+    """A closure that only hands over ready gradients, and keeps count of its own time."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params, self.seconds = params, 0.0
+        self.turns = itertools.cycle([[param.grad.clone() for param in params] for _ in range(2)])
+
+    def __call__(self) -> float:
+        start = time.perf_counter()
+        for param, grad in zip(self.params, next(self.turns), strict=True):
+            param.grad = grad
+        self.seconds += time.perf_counter() - start
+        return 1.0
+
+
+def own_time(step: Step, closure: Gradients, device: str) -> float:
+    closure.seconds, start = 0.0, time.perf_counter()
+    us = microseconds(step, device, budget=0.02, rounds=1)
+    return us * (1 - closure.seconds / (time.perf_counter() - start))
+
+
+def steps(closure: Gradients) -> dict[str, Step]:
+    params = closure.params
+    lbfgs = toc.LBFGS(params, 1e-6, max_iter=5, history_size=10, line_search_fn=None)
     second_order, hessians = toc.AdaHessian(params, 1e-6), [p.grad.clone() for p in params]
     return {
         "Adadelta": toc.Adadelta(params, 1e-6).step,
         "AdaHessian": lambda: second_order.step(hessian=hessians),
+        "AdaHessian, closure": partial(toc.AdaHessian(params, 1e-6).step, closure),
+        "LBFGS, 5 iterations": partial(lbfgs.step, closure),
         "MirrorDescent, simplex": toc.MirrorDescent(params, 1e-6, simplex_dim=1).step,
         "DeltaRule": toc.DeltaRule(params, 1e-6).step,
         "torch's Adadelta": torch.optim.Adadelta(params, 1e-6, foreach=True).step,
@@ -48,16 +76,12 @@ def measure(device: str) -> Iterator[Row]:
         models = Weights(count).to(device), fully_shard(Weights(count).to(device), mesh=mesh)
         for model in models:
             model(torch.rand(8, device=device)).backward()
-        plain, sharded = (steps(list(model.parameters())) for model in models)
+        closures = [Gradients(list(model.parameters())) for model in models]
+        plain, sharded = map(steps, closures)
         for name in plain:
+            pairs = list(zip((plain[name], sharded[name]), closures, strict=True))
             # In turns, so that a change in the host's pace touches both.
-            times = [
-                [
-                    microseconds(step, device, budget=0.02, rounds=1)
-                    for step in (plain[name], sharded[name])
-                ]
-                for _ in range(ROUNDS)
-            ]
+            times = [[own_time(*pair, device) for pair in pairs] for _ in range(ROUNDS)]
             plain_us, us = map(statistics.median, zip(*times, strict=True))
             yield {
                 "contender": name,

@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 # Inductor's caches do not notice a change in an op or in the Python around it.
 os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
 torch.set_num_threads(1)  # The tests run side by side. Those about threads set their own count.
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.deterministic = True

@@ -36,7 +36,9 @@ def sharded_llama(folder, count):
     whole.config.save_pretrained(folder)
     save_file(whole.state_dict(), f"{folder}/model.safetensors")
     sharding = transformers.distributed.DistributedConfig(fsdp_size=count)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=sharding)
+    # On a GPU it would otherwise download kernels.
+    options = {"distributed_config": sharding, "use_kernels": False}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def sequences(count=14):

@@ -73,8 +73,8 @@ class Team(Protocol):
 
     sharded: bool
 
-    def agree(self, loss: Loss, totals: Tensor | None) -> Loss:
-        """Returns the loss of all ranks, and merges a shard's totals in place."""
+    def agree(self, loss: Loss, totals: Tensor | None) -> tuple[Loss, Tensor | None]:
+        """The loss of all ranks, and for a shard's totals, those of all."""
 
 
 def real_count(tensor: Tensor) -> int:
@@ -196,7 +196,7 @@ class Solver:
         if self.team is not None and self.team.sharded:
             totals = self._survey(params, grads, settings)
         if self.team is not None:
-            loss = self.team.agree(loss, totals)
+            loss, totals = self.team.agree(loss, totals)
         _advance(
             params,
             grads,

@@ -109,7 +109,8 @@ void for_each_chunk(const typename Rule::Options& options, const Task<Rule>& tas
                     const Function& function) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     [&](Window<Rule, kIndex>&&... windows) {
-      const bool prefetches = task.numel >= kLeastPrefetched && gains_from_prefetch();
+      const bool prefetches =
+          !IsCostly<Rule> && task.numel >= kLeastPrefetched && gains_from_prefetch();
       const int64_t chunk = prefetches ? kPrefetchedChunk : kChunk;
       // Chunks end at fixed places, so that rounding does not depend on where a range begins.
       for (int64_t first = begin, next = 0; first < end; first = next) {

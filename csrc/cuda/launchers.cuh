@@ -14,8 +14,8 @@ namespace toc {
 template <class Rule>
 void for_each_element(const Context& context, const typename Rule::Options& options,
                       const Batch<Rule>& batch) {
-  using Kernel = std::conditional_t<cuda::IsCostly<Rule>, cuda::ElementwiseAhead<Rule>,
-                                    cuda::Elementwise<Rule>>;
+  using Kernel =
+      std::conditional_t<IsCostly<Rule>, cuda::ElementwiseAhead<Rule>, cuda::Elementwise<Rule>>;
   cuda::launch<Kernel>(context, options, batch);
 }
 

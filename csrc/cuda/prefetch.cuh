@@ -10,9 +10,6 @@ __device__ inline void prefetch_sector(const void* address) {
   asm volatile("prefetch.L2 [%0];" ::"l"(address));
 }
 
-template <class Rule>
-concept IsCostly = Rule::kIsCostly;
-
 // The elementwise kernel on several tiles in turn, for rules with much arithmetic. It asks for all
 // tiles of the first two operands at once, and searches the table once for them.
 template <class Rule>

@@ -121,6 +121,10 @@ struct OperandList {
   using At = std::tuple_element_t<kIndex, std::tuple<Kinds...>>;
 };
 
+// Its arithmetic takes about as long as its memory traffic, or longer.
+template <class Rule>
+concept IsCostly = Rule::kIsCostly;
+
 template <class Rule>
 TOC_INLINE double merge_total(int index, double a, double b) {
   return index < Rule::kSums ? a + b : at_least(a, b);

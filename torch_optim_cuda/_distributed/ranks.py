@@ -37,14 +37,15 @@ class Ranks:
         """May overwrite `tensor`."""
         return self._reduce(tensor, dist.ReduceOp.SUM) if self.groups else tensor
 
-    def exchange(self, summed: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-        """In one all-reduce: the sum of the first vector, and every rank's second as a row."""
-        index = 0
+    def exchange(self, summed: list[Tensor], own: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """In one all-reduce: the sum of some vectors, joined, and each rank's own as a row."""
+        index, width = 0, sum(map(Tensor.numel, own))
         for group in self.groups:
             index = index * group.size() + group.rank()
-        before, after = index * len(own), (self.count - 1 - index) * len(own)
-        message = self.sum(torch.cat([summed, torch.nn.functional.pad(own, (before, after))]))
-        return message[: len(summed)], message[len(summed) :].view(self.count, len(own))
+        before, after = (summed[0].new_zeros(n * width) for n in (index, self.count - 1 - index))
+        message = self.sum(torch.cat([*summed, before, *own, after]))
+        sums, shared = message.tensor_split([message.numel() - self.count * width])
+        return sums, shared.view(self.count, width)
 
     def totals(self, values: Sequence[float]) -> list[float]:
         return self._of_numbers(values, dist.ReduceOp.SUM) if self.groups else list(values)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import mul
 from typing import Any, cast
 
 import torch
@@ -36,9 +37,9 @@ def to_write(dtensors: Sequence[Tensor]) -> list[Tensor]:
     return shards
 
 
-def grads_of(dtensors: Sequence[Tensor]) -> list[Tensor | None]:
-    with torch._C.DisableTorchFunctionSubclass():  # The search for an override doubles the time.
-        return [dtensor.grad for dtensor in dtensors]
+def grads_of(params: Sequence[Tensor]) -> list[Tensor | None]:
+    with torch._C.DisableTorchFunctionSubclass():  # For a DTensor, the search doubles the time.
+        return [param.grad for param in params]
 
 
 def whole(tensor: Any) -> Tensor:
@@ -73,29 +74,29 @@ def shard_count(param: Tensor) -> int:
     return math.prod(count for _, count in cuts(param))
 
 
-def box(param: Any) -> tuple[slice, ...]:
-    """Where this rank's shard lies in the whole."""
-    mesh = param.device_mesh
-    return _box(param.shape, mesh, param.placements, tuple(mesh.get_coordinate()))
-
-
-@lru_cache(maxsize=4096)
-def _box(shape: Any, mesh: Any, placements: Any, _coordinate: object) -> tuple[slice, ...]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    sizes, starts = compute_local_shape_and_global_offset(shape, mesh, placements)
-    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
-
-
 def row_major_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def place(param: Tensor) -> list[int]:
+def box(param: Any) -> tuple[slice, ...]:
+    """Where this rank's shard lies in the whole."""
+    return _locate(id(param._spec), param._spec)[0]
+
+
+def place(param: Any) -> list[int]:
     """The row-major position of the shard's first element, and then the whole's strides."""
-    strides = row_major_strides(param.shape)
-    starts = [part.start for part in box(param)] if is_sharded(param) else ()
-    return [sum(start * stride for start, stride in zip(starts, strides, strict=False)), *strides]
+    return _locate(id(param._spec), param._spec)[1]
+
+
+@lru_cache(maxsize=2**15)
+def _locate(_identity: int, spec: Any) -> tuple[tuple[slice, ...], list[int]]:
+    """Cached by the spec's identity, since specs are slow to compare."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, starts = compute_local_shape_and_global_offset(spec.shape, spec.mesh, spec.placements)
+    strides = row_major_strides(spec.shape)
+    parts = tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+    return parts, [sum(map(mul, starts, strides)), *strides]
 
 
 def _shifted(placements: Any, leading: int) -> tuple[Any, ...]:
@@ -158,7 +159,7 @@ def part(value: Any, param: Any) -> Tensor:
 
 
 class Parts:
-    """`part` for lists that come again and again, for parameters that are all cut alike."""
+    """`part` for lists that come again and again, for the same parameters or for ones all cut alike."""
 
     def __init__(self) -> None:
         self._fitting: list[Any] | None = None
@@ -172,7 +173,8 @@ class Parts:
             else:
                 # The specs are as a rule the same objects as last time, which is quick to see.
                 if specs == self._fitting or all(
-                    spec.placements == params[0].placements for spec in specs
+                    spec.placements == param._spec.placements
+                    for spec, param in zip(specs, params, strict=True)
                 ):
                     self._fitting = specs
                     return shards_of(values)

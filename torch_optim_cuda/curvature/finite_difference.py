@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._clipping import try_for_clipping
 from .._distributed.ranks import Ranks, world_size
-from .._distributed.shards import local
+from .._distributed.shards import grads_of, local
 from .._distributed.wrappers import Wrappers
 from .._optimizer import Closure, evaluate
 from .._tensors import check_gradient, is_capturing
@@ -99,8 +99,8 @@ class FiniteDifference:
     def take_gradients(self, params: list[Tensor]) -> Grads:
         """Moves the gradients out of `.grad`, where the next pass would overwrite them."""
         grads: Grads = []
-        for param in params:
-            grad, param.grad = param.grad, None
+        for param, grad in zip(params, grads_of(params), strict=True):
+            param.grad = None
             if grad is not None and grad.requires_grad:
                 grad = grad.detach()
             grads.append(
@@ -179,8 +179,9 @@ class FiniteDifference:
             self._require_unclipped(passes, replay)
         loss, _ = self._run(passes)
         grads: Grads = [None] * len(params)
+        left = grads_of(params)
         for position in probe.positions:
-            grad, other = params[position].grad, perturbed[position]
+            grad, other = left[position], perturbed[position]
             grads[position] = grad
             if grad is None:
                 perturbed[position] = earlier[position] = None

@@ -134,9 +134,9 @@ def most_fused_rows(weight: Tensor) -> int:
         return 0
     if weight.is_cpu:
         return 8
-    if weight.dtype == torch.float64:
-        return 1
-    return 16 if weight.dtype == torch.float32 and inputs >= 1024 else 4
+    if weight.dtype == torch.float32:
+        return 16 if inputs >= 1024 else 4
+    return 4 if weight.itemsize == 2 and outputs * inputs < 2**24 else 1
 
 
 def _unfused(x: Tensor, weight: Tensor, bias: Tensor | None, activation: _Activation) -> Tensor:

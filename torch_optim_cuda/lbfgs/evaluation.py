@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
-from .._distributed.shards import local
+from .._distributed.shards import grads_of, local
 from .._lbfgs_solver import Loss
 
 _EPSILON = {
@@ -31,7 +31,7 @@ def loss_of(returned: Any, device: torch.device) -> Loss:
         if returned.numel() == 1 and not returned.is_complex():
             return _tensor_loss(returned, device if returned.is_cuda else returned.device)
         found = f"a {returned.dtype} tensor of shape {list(returned.shape)}"
-    elif isinstance(returned, SupportsFloat):
+    elif isinstance(returned, (float, SupportsFloat)):
         return Loss(float(returned))
     else:
         found = repr(returned)
@@ -40,7 +40,7 @@ def loss_of(returned: Any, device: torch.device) -> Loss:
 
 def gradients_of(params: Sequence[Tensor]) -> list[Tensor]:
     """Dense ones, with zeros where there is none."""
-    grads: list[Any] = [param.grad for param in params]
+    grads: list[Any] = grads_of(params)
     special = [
         i for i, grad in enumerate(grads) if grad is None or grad.layout is not torch.strided
     ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._clipping import TRIAL_CALLS, EditWatch, try_for_clipping
 from .._distributed.ranks import Ranks
-from .._distributed.shards import local, part, whole
+from .._distributed.shards import Parts, local, whole
 from .._distributed.wrappers import Wrappers
 from .._lbfgs_solver import Loss, Phase, Report, Settings, Solver
 from .._optimizer import Closure
@@ -44,6 +44,7 @@ class Run:
     ) -> None:
         self._team = cast(Team | None, solver.team)
         self._shards = list(map(local, params)) if self._team else params
+        self._parts = Parts()
         self._solver, self._params, self._settings = solver, params, settings
         self._owner, self._callback = owner, callback
         self._device = params[0].device
@@ -120,7 +121,7 @@ class Run:
     def _advance(self, returned: Any, phase: Phase, *, move: bool, wait: bool = True) -> None:
         if self._team is not None and self._team.sharded:
             loss = self._loss_of(whole(returned))
-            grads = list(map(part, gradients_of(self._params), self._params))
+            grads = self._parts(gradients_of(self._params), self._params)
         else:
             loss, grads = self._loss_of(returned), gradients_of(self._params)
         self._solver.advance(self._shards, grads, loss, phase, self._settings, move=move, wait=wait)

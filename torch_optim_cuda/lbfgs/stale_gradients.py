@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._distributed.ranks import Ranks
-from .._distributed.shards import is_sharded, local
+from .._distributed.shards import grads_of, is_sharded, local
 from .._optimizer import Closure
 from .result import Result
 
@@ -15,7 +15,7 @@ WeakGradients = list[weakref.ref[Tensor] | None]
 
 
 def weak_gradients(params: Sequence[Tensor]) -> WeakGradients:
-    return [None if param.grad is None else weakref.ref(param.grad) for param in params]
+    return [None if grad is None else weakref.ref(grad) for grad in grads_of(params)]
 
 
 def are_gradients(earlier: WeakGradients, params: Sequence[Tensor]) -> bool:

@@ -28,23 +28,24 @@ class Team:
         """Makes the next exchange also see to it that the ranks are in one setting."""
         self._entering = params, has_callback
 
-    def agree(self, loss: Loss, totals: Tensor | None) -> Loss:
+    def agree(self, loss: Loss, totals: Tensor | None) -> tuple[Loss, Tensor | None]:
         value = self._vector([loss.value]) if loss.tensor is None else loss.tensor.detach()
-        summed = [value.to(self._device, torch.float64).reshape(1) / self.ranks.count]
-        own = [self._vector([])]
+        summed = [value.to(self._device, torch.float64).view(1) / self.ranks.count]
+        own = []
         if totals is not None:
-            summed.append(totals / self._replicas)
+            summed.insert(0, totals if self._replicas == 1 else totals / self._replicas)
             own.append(totals[MAXIMA])
         entering, self._entering = self._entering, None
         if entering is not None:
             own += self._setting(*entering)
-        sums, rows = self.ranks.exchange(torch.cat(summed), torch.cat(own))
+        sums, rows = self.ranks.exchange(summed, own)
+        maxima = 0 if totals is None else MAXIMA.stop - MAXIMA.start
         if totals is not None:
-            totals.copy_(sums[1:])
-            torch.amax(rows[:, : len(own[1])], 0, out=totals[MAXIMA])
+            totals = sums[:-1]
+            torch.amax(rows[:, :maxima], 0, out=totals[MAXIMA])
         if entering is not None:
-            self._check_setting(rows[:, 0 if totals is None else len(own[1]) :].cpu())
-        return Loss(0.0, sums[0], loss.epsilon)
+            self._check_setting(rows[:, maxima:].cpu())
+        return Loss(0.0, sums[-1], loss.epsilon), totals
 
     def _vector(self, values: list[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float64, device=self._device)
@@ -97,11 +98,12 @@ def _of_shards(params: Sequence[Tensor], process_group: Any) -> Team:
         mesh, placements = sharding_of(param) or (None, ())
         return mesh, [placement.is_replicate() for placement in placements]
 
+    first = sharding_of(params[0])
     for position, param in enumerate(params):
-        if spread(param) != spread(params[0]):
+        if sharding_of(param) != first and spread(param) != spread(params[0]):
             raise ValueError(
                 "LBFGS: all parameters must be sharded over the same ranks, as FSDP2 shards them, "
-                f"but parameter 0 has {sharding_of(params[0]) or 'no mesh'} and parameter "
+                f"but parameter 0 has {first or 'no mesh'} and parameter "
                 f"{position} has {sharding_of(param) or 'no mesh'}"
             )
     ranks = Ranks.of(params[:1])
