@@ -6,7 +6,7 @@ import gc
 import pytest
 import references
 import torch
-from harness import assert_same, closure_for, regression, snapshot
+from harness import ADAHESSIAN, Twins, assert_same, closure_for, make_params, regression, snapshot
 from references import hutchinson
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -175,6 +175,16 @@ def test_curvature_is_averaged_over_the_kernel(device, rank):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("average", ["kernel", 2**15, 2**15 + 1, 70_001])
+def test_long_blocks(device, average):
+    params = make_params(device, shapes=[(2, 1, 40_000), (5,), (150_000,), (300, 2, 1, 130)])
+    params[3] = nn.Parameter(params[3].detach().permute(2, 1, 0, 3))
+    twins = Twins(ADAHESSIAN, params, average=average)
+    twins.step()
+    twins.check()
+
+
+@pytest.mark.kernels
 def test_a_huge_block_keeps_its_digits(device):
     param = nn.Parameter(torch.zeros(2**23 + 5, device=device))
     param.grad = torch.zeros_like(param)
@@ -198,6 +208,17 @@ def test_gradients_that_were_replaced_after_accumulate_are_refused(device, then)
     optimizer.accumulate(closure)
     optimizer.step()
     assert optimizer.state[param]["exp_hessian_diag_sq"].item() == pytest.approx(3**2)
+
+
+def test_a_first_micro_batch_without_a_gradient_on_a_step_that_does_not_measure(device):
+    param = nn.Parameter(torch.ones(1, device=device))
+    optimizer = toc.AdaHessian([param], update_each=2)
+    closure = closure_for(optimizer, lambda: param.square().sum())
+    optimizer.step(closure)
+    optimizer.zero_grad()
+    optimizer.accumulate(lambda: None)
+    optimizer.accumulate(closure)
+    assert param.grad == 2 * param
 
 
 def test_an_l1_loss_is_not_taken_for_autocast(device):

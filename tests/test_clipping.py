@@ -10,10 +10,10 @@ from benchmarks.bounded_problems import rosenbrock
 
 EDITS = {
     "norm": lambda x: nn.utils.clip_grad_norm_(x, 1.0),
-    "a limit that only a trial point would reach": lambda x: nn.utils.clip_grad_norm_(x, 1e3),
+    "a limit that only a trial point would reach": lambda x: nn.utils.clip_grad_norm_(x, 500.0),
     "value": lambda x: nn.utils.clip_grad_value_(x, 100.0),
     "through data": lambda x: x.grad.data.clamp_(-1, 1),
-    "normalised anew": lambda x: setattr(x, "grad", x.grad / x.grad.norm()),
+    "anew": lambda x: setattr(x, "grad", x.grad.clamp(-1e-6, 1e-6)),
 }
 
 
@@ -29,7 +29,7 @@ def test_clipping_is_refused(device, how):
     elif how == "post-accumulate hook":
         fit.x.register_post_accumulate_grad_hook(lambda x: nn.utils.clip_grad_value_(x, 1.0))
     for _ in range(3):
-        with pytest.raises(RuntimeError, match="clips or normalises"):
+        with pytest.raises(RuntimeError, match="clips the gradient"):
             fit.optimizer.step(editing(fit, EDITS.get(how, id)))
     assert fit.x.tolist() == [-1.2, 1]
 
@@ -64,6 +64,36 @@ def test_a_penalty_a_loss_scale_and_a_mask_by_hand(device, penalty):
         torch.manual_seed(0)
         step(), step()
     torch.testing.assert_close(ours.x, expected.x)
+
+
+def test_a_distant_limit_is_taken(device):
+    fit = valley(device, max_iter=100)
+    fit.optimizer.step(editing(fit, lambda x: nn.utils.clip_grad_norm_(x, 1e4)))
+    assert fit.x.tolist() == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_a_hook_that_only_reads_sees_no_zero(device):
+    fit = valley(device, max_iter=100)
+    fit.x.register_hook(lambda grad: None if grad.norm() > 0 or fit.x[0] > 0 else pytest.fail("0"))
+    assert fit.step().converged
+
+
+def test_float16_gradients_may_be_cleaned_of_overflow(device):
+    fit = Fit(lambda x: 50 * x.square().sum(), [1.0, 2.0], device, torch.float16)
+    fit.optimizer.step(editing(fit, lambda x: x.grad.nan_to_num_(0, 0, 0)))
+    assert fit.x.abs().max() < 1e-3
+
+
+def test_gradients_by_hand_in_inference_mode(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+
+    def closure():
+        x.grad = x.detach() - 3
+        return x.grad.square().sum() / 2
+
+    with torch.inference_mode():
+        toc.LBFGS([x]).step(closure)
+    assert x.tolist() == pytest.approx([3, 3])
 
 
 def test_fixed_steps_clip_as_torchs_do(device):

@@ -57,6 +57,7 @@ def test_foreign_checkpoint_changes_nothing(device, options, message):
 
 def test_checkpoint_between_a_new_group_and_its_first_step(device):
     first = valley(device, max_iter=3)
+    torch.optim.lr_scheduler.StepLR(first.optimizer, 5)  # It marks only the first group.
     first.step()
     second = Fit(rosenbrock, first.x.detach(), device, first.x.dtype)
     for fit in (first, second):

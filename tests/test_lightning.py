@@ -242,7 +242,7 @@ def test_lbfgs_refuses_clipping_in_a_hook(lit, device, hook):
         clip_norm(0.1)(self.parameters())
 
     module = type("Clipping", (lit.Module,), {hook: clip})(network(noisy=False), LBFGS)
-    with pytest.raises(RuntimeError, match="clips or normalises"):
+    with pytest.raises(RuntimeError, match="clips the gradient"):
         lit.fit(module, batches(), device)
     assert_same(module.network, network(noisy=False), 0)
 

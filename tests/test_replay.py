@@ -44,3 +44,21 @@ def test_a_lazy_module_of_another_optimizer_keeps_its_sizes(device):
     optimizer, x = toc.AdaHessian(model.parameters()), torch.ones(1, 3, device=device)
     optimizer.step(closure_for(optimizer, lambda: critic(model(x)).square().sum()))
     assert critic.in_features == 4
+
+
+def test_an_attribute_that_was_made_under_vmap_is_left_alone(device):
+    model, x = nn.Linear(3, 1, device=device), torch.randn(4, 3, device=device)
+    model.register_forward_hook(lambda module, _, y: setattr(module, "last", y.detach()))
+    optimizer = toc.AdaHessian(model.parameters(), lr=0.01)
+    closure = closure_for(model, lambda: torch.vmap(model)(x).square().sum())
+    assert optimizer.step(closure) > optimizer.step(closure)
+
+
+def test_a_buffer_beside_the_weights_in_one_storage_advances_once(device):
+    model, flat = nn.Linear(3, 1, bias=False), torch.ones(4, device=device)
+    model.weight = nn.Parameter(flat[None, :3])
+    model.register_buffer("count", flat[3:].data)
+    model.register_forward_pre_hook(lambda module, _: (module.count.add_(1), None)[1])
+    closure = closure_for(model, lambda: model(flat.new_ones(3)).square().sum())
+    toc.AdaHessian(model.parameters()).step(closure)
+    assert model.count.item() == 2

@@ -17,9 +17,8 @@ from ._distributed.shards import is_sharded, local
 from ._optimizer import Closure
 from ._tensors import STATE_DTYPE
 
-# A power of two changes no digit. The margin is for rounding, and for kernels that do not repeat.
-_GAIN, _LEAST_GAIN = 4096.0, 64.0
-TRIAL_CALLS = 3
+# Powers of two change no digit. A limit that is far above the gradient is unlikely to matter.
+_MUTE, _GAIN, _LEAST_GAIN = 2.0**-40, 64.0, 4.0
 
 
 def _trained(params: Sequence[Tensor]) -> list[Tensor]:
@@ -93,14 +92,19 @@ def _norms_with_gain(closure: Closure, params: Sequence[Tensor], gain: float) ->
     return _norms(params)
 
 
-def try_for_clipping(closure: Closure, params: Sequence[Tensor], ranks: Ranks) -> tuple[bool, Any]:
-    """Whether it clips, and its loss. Of its `TRIAL_CALLS` calls, the last is undisturbed."""
+def can_try(params: Sequence[Tensor]) -> bool:
+    """In float16 the gain would overflow."""
+    return not torch.is_inference_mode_enabled() and all(p.dtype != torch.half for p in params)
+
+
+def clips(closure: Closure, params: Sequence[Tensor], ranks: Ranks) -> bool:
+    """For a closure that has just run. It runs twice more, and leaves a scaled gradient."""
     params = _trained(params)
-    without, amplified = (_norms_with_gain(closure, params, gain) for gain in (0.0, _GAIN))
-    loss = closure()
-    squares = torch.stack([_norms(params), without.nan_to_num(0), amplified]).square()
-    plain, without, amplified = ranks.sum(squares).sqrt()
-    # For an edit g → A·g + b, amplified + without ≥ _GAIN·share by the triangle inequality.
+    plain = _norms(params)
+    without, amplified = (_norms_with_gain(closure, params, gain) for gain in (_MUTE, _GAIN))
+    plain, without, amplified = ranks.sum(torch.stack([plain, without, amplified]).square()).sqrt()
+    # For an edit g → A·g + b, the triangle inequality puts amplified + without near _GAIN·share
+    # or above.
     share = (plain - without).abs()
     saturated = (amplified + without < _LEAST_GAIN * share) & (share > 1e-3 * plain.max())
-    return bool(saturated.any()), loss
+    return bool(saturated.any())

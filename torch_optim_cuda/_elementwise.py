@@ -24,9 +24,9 @@ _RATES = ("lr", "weight_decay")
 
 
 @cache
-def _kind_of_group(optimizer: type[FusedOptimizer]) -> Callable[[Group], Hashable]:
-    rates = [name for name in optimizer._options if name in _RATES]
-    others = itemgetter(*(name for name in optimizer._options if name not in _RATES))
+def _kind_of_group(options: tuple[str, ...]) -> Callable[[Group], Hashable]:
+    rates = [name for name in options if name in _RATES]
+    others = itemgetter(*(name for name in options if name not in _RATES))
 
     def kind(group: Group) -> Hashable:
         """A group stands alone if a rate is a tensor or invalid, or an option is a list."""
@@ -34,10 +34,10 @@ def _kind_of_group(optimizer: type[FusedOptimizer]) -> Callable[[Group], Hashabl
             if not (isinstance(group[name], (float, int)) and 0 <= group[name] < math.inf):
                 return id(group)
         try:
-            hash(options := others(group))
+            hash(shared := others(group))
         except TypeError:
             return id(group)
-        return options  # type: ignore[no-any-return]
+        return shared  # type: ignore[no-any-return]
 
     return kind
 
@@ -139,7 +139,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _batches(self) -> list[Batch]:
         # A test of the rates would compile their values in.
-        kind_of = None if torch.compiler.is_compiling() else _kind_of_group(type(self))
+        kind_of = None if torch.compiler.is_compiling() else _kind_of_group(tuple(self._options))
         batches = []
         for placed in self._store.placed:
             if (batch := batch_of(placed, self.param_groups)).params:

@@ -167,7 +167,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for own, group in zip(self.param_groups, saved, strict=True)
         ]
         # After its last step a schedule may overshoot, as OneCycleLR's linear one does.
-        self._check_groups([g | {"lr": 0} if "initial_lr" in g else g for g in groups])
+        self._check_groups([g | {"lr": abs(g["lr"])} if "initial_lr" in g else g for g in groups])
         return groups
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:

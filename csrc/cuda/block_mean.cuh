@@ -22,9 +22,6 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
 
   static constexpr int kLoadsInFlight = 9;  // A 3 × 3 kernel in one round.
 
-  // A longer block is summed in parts, or rounding would swallow its later elements.
-  static constexpr int64_t kLongestPart = 1 << 16;
-
   static TOC_INLINE int lanes_per_block(int64_t block) {
     if (block >= 2 * kThreads * kLeastPerLane) return kThreads;
     int lanes = 1;
@@ -34,7 +31,8 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
 
   static int64_t tiles(const Task<Rule>& task, const Walk* /*dims*/) {
     const int64_t block = task.per_tensor.block;
-    return ceil_div(ceil_div(task.numel, block), kThreads / lanes_per_block(block));
+    const BlockParts parts(task.numel, block);
+    return ceil_div(parts.blocks * parts.each, kThreads / lanes_per_block(block));
   }
 
   template <size_t kOperand>
@@ -79,15 +77,16 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
     const int64_t block = task.per_tensor.block;
     const int lanes = lanes_per_block(block);
     const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
-    const int64_t index = (tile * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
-    const int64_t length = at_most(task.numel - index * block, block);
+    const int64_t team = (tile * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+    const bool whole = block <= BlockParts::kLength;
+    const int64_t each = ceil_div(block, BlockParts::kLength);
+    const int64_t within = whole ? 0 : team % each * BlockParts::kLength;
+    const int64_t first = (whole ? team : team / each) * block + within;
+    const int64_t length =
+        at_most(at_most(task.numel - first, block - within), BlockParts::kLength);
 
     const Rule rule(options, task.per_tensor);
-    Real sum = 0;
-    for (int64_t done = 0; done < length; done += kLongestPart) {
-      const int64_t part = at_most(length - done, kLongestPart);
-      sum += lane_sum(rule, task, dims, index * block + done, part, lane, lanes);
-    }
+    Real sum = length > 0 ? lane_sum(rule, task, dims, first, length, lane, lanes) : 0;
     if (lanes == kThreads) {
       sum = cub::BlockReduce<Real, kThreads>().Sum(sum);
     } else {
@@ -95,7 +94,39 @@ struct BlockMean<Rule, std::index_sequence<kIndex...>> {
         sum += __shfl_xor_sync(0xffffffff, sum, distance);
       }
     }
-    if (lane == 0 && length > 0) task.per_tensor.means[index] = sum / static_cast<Real>(length);
+    if (lane != 0) return;
+    if (!whole) {
+      task.per_tensor.means[ceil_div(task.numel, block) + team] = sum;
+    } else if (length > 0) {
+      task.per_tensor.means[team] = sum / static_cast<Real>(length);
+    }
+  }
+};
+
+// Follows BlockMean, with a thread for each block that was summed in parts.
+template <class Rule>
+struct MeanOfParts {
+  using Walk = Batch<Rule>::Walk;
+
+  static TOC_INLINE bool is_needed(const Task<Rule>& task) {
+    return task.per_tensor.block > BlockParts::kLength;
+  }
+
+  static int64_t tiles(const Task<Rule>& task, const Walk* /*dims*/) {
+    return is_needed(task) ? ceil_div(task.numel, task.per_tensor.block * kThreads) : 1;
+  }
+
+  static __device__ void run(const Rule::Options& /*options*/, const Task<Rule>& task,
+                             const Walk* /*dims*/, int64_t tile) {
+    const int64_t block = task.per_tensor.block;
+    const BlockParts parts(task.numel, block);
+    const int64_t index = tile * kThreads + threadIdx.x;
+    if (!is_needed(task) || index >= parts.blocks) return;
+    const auto* sums = task.per_tensor.means + parts.blocks + index * parts.each;
+    double sum = 0;
+#pragma unroll 8
+    for (int64_t part = 0; part < parts.each; ++part) sum += sums[part];
+    task.per_tensor.means[index] = sum / at_most(task.numel - index * block, block);
   }
 };
 

@@ -43,6 +43,9 @@ template <class Rule>
 void mean_of_each_block(const Context& context, const typename Rule::Options& options,
                         const Batch<Rule>& batch) {
   cuda::launch<cuda::BlockMean<Rule>>(context, options, batch);
+  if (std::ranges::any_of(batch.tasks, cuda::MeanOfParts<Rule>::is_needed)) {
+    cuda::launch<cuda::MeanOfParts<Rule>>(context, options, batch);
+  }
 }
 
 }  // namespace toc

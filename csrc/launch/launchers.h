@@ -41,8 +41,23 @@ void reduce_elements(const Context& context, const typename Rule::Options& optio
 template <class Conclusion>
 void conclude(const Context& context, const Conclusion& conclusion, const Partials& partials);
 
+// A long block is summed in parts, which spreads it over a GPU and keeps its later elements from
+// being rounded away. Their sums lie after the means.
+struct BlockParts {
+  static constexpr int64_t kLength = 1 << 15;
+
+  int64_t blocks;
+  int64_t each;
+
+  TOC_INLINE BlockParts(int64_t numel, int64_t block)
+      : blocks(ceil_div(numel, block)), each(ceil_div(block, kLength)) {}
+
+  [[nodiscard]] int64_t room() const { return blocks * (each > 1 ? 1 + each : 1); }
+};
+
 // Writes to `per_tensor.means` the mean of the rule's result over every `per_tensor.block`
-// elements. The last block may be shorter. The batch must be in row-major order.
+// elements. The last block may be shorter. The means need BlockParts::room, and the batch must be
+// in row-major order.
 template <class Rule>
 void mean_of_each_block(const Context& context, const typename Rule::Options& options,
                         const Batch<Rule>& batch);

@@ -32,7 +32,7 @@ struct Operands {
   [[nodiscard]] int64_t scratch_bytes(size_t i) const {
     const int64_t length = block_length(i);
     if (length == 1) return 0;
-    return ceil_div(params[i].reals(), length) * byte_size(real_of(params[i].dtype));
+    return BlockParts(params[i].reals(), length).room() * byte_size(real_of(params[i].dtype));
   }
 };
 

@@ -159,7 +159,7 @@ def part(value: Any, param: Any) -> Tensor:
 
 
 class Parts:
-    """`part` for lists that come again and again, for the same parameters or for ones all cut alike."""
+    """`part` for lists that come again and again, for parameters that are cut as before."""
 
     def __init__(self) -> None:
         self._fitting: list[Any] | None = None

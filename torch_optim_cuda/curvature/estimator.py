@@ -52,7 +52,8 @@ class _Accumulated:
 
     def was_zeroed(self) -> bool:
         """By the model's `zero_grad`, as after a step that a scaler skipped."""
-        if all(p.grad is grad and grad._version == version for p, grad, version in self._grads):
+        kept = [p.grad is grad and grad._version == version for p, grad, version in self._grads]
+        if kept and all(kept):
             return False
         grads = [param.grad for param, _, _ in self._grads if param.grad is not None]
         return not (grads and Ranks.of(grads).any(any(local(grad).any() for grad in grads)))

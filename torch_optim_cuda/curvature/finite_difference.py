@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._clipping import try_for_clipping
+from .._clipping import can_try, clips
 from .._distributed.ranks import Ranks, world_size
 from .._distributed.shards import grads_of, local
 from .._distributed.wrappers import Wrappers
@@ -260,8 +260,10 @@ class FiniteDifference:
             replay.rewind()
 
         params, ranks = passes.probe.params, passes.wrappers.ranks
-        hooked = ranks.any(any(param._post_accumulate_grad_hooks for param in params))
-        if hooked and try_for_clipping(again, params, ranks)[0]:
+        if not (can_try(params) and ranks.any(any(p._post_accumulate_grad_hooks for p in params))):
+            return
+        again()
+        if clips(again, params, ranks):
             raise RuntimeError(
                 f"{self._owner}: a hook clips the gradient, and that would falsify the curvature. "
                 "Call accumulate(closure), then clip, then step()."

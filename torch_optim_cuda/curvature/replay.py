@@ -15,15 +15,19 @@ from .._frames import frames
 from .._modules import noticing
 from .._optimizer import Closure
 from .._random_state import RandomState
+from .._tensors import STATE_DTYPE
 
 # It mirrors the state of DDP's reducer, which cannot be rewound.
 _NOT_REWOUND = "_static_graph_delay_allreduce_enqueued"
 # In elements. A larger one is as a rule a data set or a table, too dear to copy for each step.
 _LARGEST_ATTRIBUTE = 2**16
+_ATTRIBUTE_DTYPES = {*STATE_DTYPE, torch.int64, torch.int32, torch.bool}
 
 
 def _can_change(buffer: Tensor) -> bool:
     if is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_inference() or buffer.is_meta:
+        return False
+    if buffer.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(buffer):
         return False
     return buffer.is_contiguous() or 0 not in buffer.stride()
 
@@ -82,21 +86,26 @@ class Replay:
 
     def _keep_attribute(self, tensor: Tensor) -> None:
         small = tensor.numel() <= _LARGEST_ATTRIBUTE and not tensor.requires_grad
-        if small and self._needs_copy(tensor):
+        if small and tensor.dtype in _ATTRIBUTE_DTYPES and self._needs_copy(tensor):
             self._memories.append((tensor, tensor.data))
             self._attributes.append((tensor, tensor._version, tensor.clone()))
 
     def _needs_copy(self, tensor: Tensor) -> bool:
         """Not if it is a view of trained weights, which may be perturbed at this moment."""
-        return (
-            self._is_new(tensor)
-            and _can_change(tensor)
-            and local(tensor).untyped_storage() not in self._trained_storages
+        if not (self._is_new(tensor) and _can_change(tensor)):
+            return False
+        own = local(tensor)
+        return not any(
+            -own.nbytes < own.data_ptr() - weight.data_ptr() < weight.nbytes
+            for weight in self._trained_by_storage.get(own.untyped_storage(), ())
         )
 
     @cached_property
-    def _trained_storages(self) -> set[torch.UntypedStorage]:
-        return {local(param).untyped_storage() for param in self._trained}
+    def _trained_by_storage(self) -> dict[torch.UntypedStorage, list[Tensor]]:
+        found = defaultdict(list)
+        for weight in map(local, self._trained):
+            found[weight.untyped_storage()].append(weight)
+        return found
 
     def _is_new(self, item: object) -> bool:
         new = id(item) not in self._seen

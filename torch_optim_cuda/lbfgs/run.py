@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .._clipping import TRIAL_CALLS, EditWatch, try_for_clipping
+from .._clipping import EditWatch, can_try, clips
 from .._distributed.ranks import Ranks
 from .._distributed.shards import Parts, local, whole
 from .._distributed.wrappers import Wrappers
@@ -20,6 +20,7 @@ from .result import CONVERGED, STATUSES, Result
 from .team import Team
 
 Callback = Callable[[Result], Any]
+_AUDIT_CALLS = 3
 
 
 class Captured(NamedTuple):
@@ -105,18 +106,17 @@ class Run:
         ranks = self._team.ranks if self._team else Ranks()
         watch = EditWatch(partial(self._call, closure), self._params, ranks)
         budget = self._settings.max_eval
-        if not watch.edited or (budget is not None and budget < 4 * TRIAL_CALLS):
+        if not watch.edited or (budget is not None and budget < 4 * _AUDIT_CALLS):
             return watch.loss
-        self.extra_calls = TRIAL_CALLS
-        self._settings = self._settings._replace(max_eval=budget and budget - TRIAL_CALLS)
-        clips, loss = try_for_clipping(again, self._params, ranks)
-        if clips:
+        self.extra_calls = _AUDIT_CALLS
+        self._settings = self._settings._replace(max_eval=budget and budget - _AUDIT_CALLS)
+        if clips(again, self._params, ranks):
             raise RuntimeError(
-                f"{self._owner}: the closure clips or normalises the gradient, after backward() or "
+                f"{self._owner}: the closure clips the gradient, after backward() or "
                 "in a hook, and that would mislead the line search. Remove the clipping: the "
                 "search itself shortens a step that is too long."
             )
-        return loss
+        return again()
 
     def _advance(self, returned: Any, phase: Phase, *, move: bool, wait: bool = True) -> None:
         if self._team is not None and self._team.sharded:
@@ -130,7 +130,8 @@ class Run:
         """The first evaluation. Until it has succeeded, the parameters are not touched."""
         if self._team is not None:
             self._team.enter(self._params, self._callback is not None)
-        if audited and self._random_state is not None:  # Fixed steps do as torch's do.
+        # Fixed steps, which have no random state, clip as torch's do.
+        if audited and self._random_state is not None and can_try(self._params):
             loss = self._call_unclipped(closure, self._random_state)
         else:
             loss = self._call(closure)
