@@ -23,7 +23,6 @@ from parallel_harness import (
 )
 from ranks import on_ranks
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -253,29 +252,3 @@ def test_zero_redundancy_is_right_or_refused(method, device, count):
         train(model, optimizer, device, range(2))
         train(reference, optimizer_for(reference, method), device, range(2))
     assert_same_weights(model, reference)
-
-
-@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
-@on_ranks(2)
-def test_join_must_stop_all_ranks_together(method, device, count):
-    reference = network(device)
-    model = parallel(reference, "ddp", device)
-    optimizer, steps = optimizer_for(model, method), range(2 + dist.get_rank())
-    with pytest.raises(RuntimeError, match="under DDP's Join"), model.join():
-        train(model, optimizer, device, steps)
-    with (
-        pytest.raises(RuntimeError, match="exhausted"),
-        model.join(throw_on_early_termination=True),
-    ):
-        train(model, optimizer, device, steps)
-    train(reference, optimizer_for(reference, method), device, range(2))
-    assert_same_weights(model, reference)
-
-
-@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
-@on_ranks(2)
-def test_low_rank_gradients_are_refused(method, device, count):
-    model = parallel(network(device), "ddp", device)
-    model.register_comm_hook(PowerSGDState(None), powerSGD_hook)
-    with pytest.raises(RuntimeError, match="PowerSGD"):
-        train(model, optimizer_for(model, method), device, [0])

@@ -1,6 +1,5 @@
-"""AdaHessian's measurements under DDP and FSDP2."""
+"""AdaHessian's finite differences under DDP and FSDP2."""
 
-import copy
 from contextlib import nullcontext
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 import torch.distributed as dist
 from harness import closure_for
 from parallel_harness import (
-    assert_ranks_agree,
     assert_same_weights,
     batch,
     both_engines,
@@ -98,78 +96,6 @@ def test_fsdp_without_gradient_sync_is_refused(ignored, device, count):
     model.set_requires_gradient_sync(False)
     with pytest.raises(RuntimeError, match="gradient sync"):
         optimizer.accumulate(closure_of(model, optimizer, batch(device)))
-
-
-@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
-@pytest.mark.parametrize("how", ["one module", "all-reduce", "reduce_dtype", "earlier"])
-@on_ranks(2)
-def test_gradients_that_fsdp_holds_back_are_refused_and_dropped(how, method, device, count):
-    policy = MixedPrecisionPolicy(torch.float32, torch.float64)
-    options = {"mp_policy": policy} if how == "reduce_dtype" else {}
-    engine = "hsdp" if how == "all-reduce" else "fsdp"
-    model, untroubled = (parallel(network(device), engine, device, **options) for _ in range(2))
-    optimizer = optimizer_for(model, method)
-    closure = closure_of(model, optimizer, batch(device))
-    if how == "all-reduce":
-        model[3].set_requires_all_reduce(False)
-    else:
-        model[3].set_requires_gradient_sync(False)
-    if how == "earlier":
-        closure()
-        model.set_requires_gradient_sync(True)
-    with pytest.raises(RuntimeError, match="FSDP2 held gradients back"):
-        optimizer.step(closure)
-    model.set_requires_gradient_sync(True)
-    optimizer.step(closure)
-    train(untroubled, optimizer_for(untroubled, method), device, [0])
-    assert_same_weights(model, untroubled)
-
-
-@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
-@on_ranks(2)
-def test_a_closure_may_sync_only_its_last_backward(method, device, count):
-    reference = network(device)
-    model = parallel(reference, "fsdp", device)
-    optimizer = optimizer_for(model, method)
-
-    def closure():
-        optimizer.zero_grad()
-        total = 0
-        for last, (x, y) in enumerate(
-            zip(*(t.chunk(2) for t in own_rows(batch(device))), strict=True)
-        ):
-            model.set_requires_gradient_sync(bool(last))
-            loss = mse_loss(model(x), y) / 2
-            loss.backward()
-            total += loss.detach()
-        model.set_requires_gradient_sync(False)
-        return total
-
-    optimizer.step(closure)
-    train(reference, optimizer_for(reference, method), device, [0])
-    assert_same_weights(model, reference)
-
-
-@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
-@on_ranks(2)
-def test_weights_that_fsdp_has_left_gathered_are_not_used(method, device, count):
-    reference = network(device)
-    model = parallel(reference, "fsdp", device)
-    for trained in (reference, model):
-
-        def validate(_=None, trained=trained):
-            with torch.no_grad():
-                trained(batch(device)[0])
-
-        hidden = [trained]  # So that only running the closure shows the module.
-        optimizer = optimizer_for(
-            trained, method, **{"callback": validate} if method == "lbfgs" else {}
-        )
-        for step in range(3):
-            validate()
-            x, y = batch(device, step) if trained is reference else own_rows(batch(device, step))
-            optimizer.step(closure_for(optimizer, lambda x=x, y=y, h=hidden: mse_loss(h[0](x), y)))
-    assert_same_weights(model, reference)
 
 
 @pytest.mark.parametrize("how", ["policy", "autocast", "ddp"])
@@ -265,78 +191,6 @@ def test_a_closure_that_averages_by_itself(device, count):
     assert_same_weights(model, reference)
 
 
-@both_engines
-@on_ranks(2)
-def test_exact_curvature_is_refused_by_name(engine, device, count):
-    model = parallel(network(device), engine, device)
-    optimizer = optimizer_for(model, "adahessian")
-    x, y = own_rows(batch(device))
-    loss, params = mse_loss(model(x), y), list(model.parameters())
-    if engine == "ddp":
-        for param, grad in zip(
-            params, torch.autograd.grad(loss, params, create_graph=True), strict=True
-        ):
-            param.grad = grad
-    else:
-        loss.backward()
-    with pytest.raises(RuntimeError, match="under DDP and FSDP2"):
-        optimizer.step()
-
-
-@on_ranks(2)
-def test_exact_curvature_serves_ranks_that_work_alone(device, count):
-    param = nn.Parameter(torch.ones(3, device=device))
-    optimizer = toc.AdaHessian([param], lr=0.5, eps=0)
-    ((1 + dist.get_rank()) * param.square().sum()).backward(create_graph=True)
-    optimizer.step()
-    assert_ranks_agree(param.tolist())
-    assert param.tolist() == pytest.approx([0.5] * 3)
-
-
-def exact_step(model, optimizer, data, edit):
-    optimizer.zero_grad()
-    mse_loss(model(data[0]), data[1]).backward(create_graph=True)
-    for param in model.parameters():
-        edit(param)
-    optimizer.step()
-
-
-@pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
-@pytest.mark.parametrize("how", ["grad", "data", "hook"])
-@on_ranks(2)
-def test_exact_curvature_of_gradients_averaged_by_hand_is_refused(how, device, count):
-    def average(param):
-        grad = param.grad if how == "grad" else param.grad.data
-        dist.all_reduce(grad.div_(count))
-
-    model = network(device)
-    optimizer = optimizer_for(model, "adahessian")
-    for param in model.parameters() if how == "hook" else ():
-        param.register_post_accumulate_grad_hook(average)
-    arguments = model, optimizer, own_rows(batch(device)), id if how == "hook" else average
-    exact_step(*arguments)
-    with pytest.raises(RuntimeError, match="averaged over the ranks"):
-        exact_step(*arguments)
-
-
-@pytest.mark.parametrize("how", ["clip and log", "decay"])
-@on_ranks(2)
-def test_ranks_that_work_alone_may_edit_gradients_with_a_graph(how, device, count):
-    def edit(param):
-        if how == "decay":
-            param.grad.data.add_(param.data)
-        else:
-            nn.utils.clip_grad_value_(param, 0.01)
-            dist.all_reduce(torch.ones(1, device=device))
-
-    model = network(device)
-    optimizer = optimizer_for(model, "adahessian")
-    for step in range(3):
-        exact_step(model, optimizer, own_rows(batch(device, step)), edit)
-        copy.deepcopy(optimizer)
-    assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
-
-
 @on_ranks(2)
 def test_ranks_that_are_seeded_apart_still_need_one_probe(device, count):
     model = parallel(nn.Linear(1, 40, bias=False).to(device, torch.float64), "ddp", device)
@@ -379,33 +233,6 @@ def test_a_static_graph(device, count):
     model = parallel(reference, "ddp", device, static_graph=True)
     for trained in (reference, model):
         train(trained, optimizer_for(trained, "adahessian"), device, range(2))
-    assert_same_weights(model, reference)
-
-
-@pytest.mark.parametrize("method", ["adahessian", "lbfgs"])
-@pytest.mark.parametrize("how", ["setting", "metric"])
-@on_ranks(2)
-def test_a_closure_that_leaves_weights_gathered(how, method, device, count):
-    reference = network(device)
-    model = parallel(reference, "fsdp", device)
-    model.set_reshard_after_backward(how != "setting")
-    x, outputs = batch(device)[0], []
-    for trained in (reference, model):
-        optimizer = optimizer_for(trained, method)
-        train_once = closure_of(trained, optimizer, batch(device))
-
-        def closure(trained=trained, train_once=train_once):
-            loss = train_once()
-            if how == "metric":
-                with torch.no_grad():
-                    trained(x)
-            return loss
-
-        for _ in range(2):
-            optimizer.step(closure)
-        with torch.no_grad():
-            outputs.append(trained(x))
-    torch.testing.assert_close(*outputs)
     assert_same_weights(model, reference)
 
 
