@@ -64,3 +64,7 @@ class Networks:
         tolerance = 1e-10 if self.weight.dtype == torch.float64 else 3e-5
         ours, theirs = self.both(lambda model: [wide(param) for param in model.parameters()])
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def first_weight(model):
+    return next(model.parameters())
