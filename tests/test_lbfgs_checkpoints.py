@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from harness import assert_same, through_file
@@ -64,3 +66,11 @@ def test_checkpoint_between_a_new_group_and_its_first_step(device):
         fit.optimizer.add_param_group({"params": [torch.ones_like(fit.x, requires_grad=True)]})
     second.optimizer.load_state_dict(first.optimizer.state_dict())
     assert second.step().loss == first.step().loss
+
+
+def test_deepcopy_continues_bit_for_bit(device):
+    fit = valley(device, size=6)
+    fit.step()
+    twin = copy.deepcopy(fit)
+    assert fit.step().loss == twin.step().loss
+    assert_same(twin.x, fit.x)
