@@ -1,7 +1,7 @@
 """Sparse gradients, and a run on them beside torch's dense Adadelta in float64."""
 
 import torch
-from harness import ADADELTA, Twins, random_like
+from harness import ADADELTA, Twins, make_params, random_like
 from references import wide
 
 
@@ -51,3 +51,21 @@ class SparseTwins(Twins):
         self.optimizer.state = {self.params[key]: entry for key, entry in exported.items()}
         super().check()
         self.optimizer.state = live
+
+
+TABLES = [(20, 8), (13, 3), (9,), (7, 2, 2), (5, 0)]
+
+
+def make_twins(device, dtype=torch.float32, shapes=TABLES, **options):
+    return SparseTwins(make_params(device, dtype, shapes), **options)
+
+
+def give(twins, kind):
+    for param in twins.params:
+        param.grad = {
+            "sparse": lambda p: sparse_gradient(p, torch.randint(len(p), (4,))),
+            "empty": lambda p: sparse_gradient(p, []),
+            "elements": lambda p: random_like(p).relu().to_sparse(),
+            "dense": random_like,
+            "none": lambda p: None,
+        }[kind](param)
