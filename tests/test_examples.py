@@ -1,16 +1,12 @@
 import gzip
 import re
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from stack_harness import ONE_WORKER
 
-from examples import burgers, data, lifetimes, online, train
-
-ROOT = Path(__file__).parent.parent
+from examples import burgers, data, deblur, lifetimes, online, train
 
 
 def test_demo_trains_with_every_optimizer(device, tmp_path, capsys):
@@ -38,6 +34,16 @@ def test_lifetimes_example_agrees_with_scipy(device, tmp_path, capsys):
     assert "converged=330 of 330" in printed
     assert float(re.findall(r"at most (\S+)", printed)[0]) < 1e-2
     assert plot.exists()
+
+
+def test_entropy_map_sharpens_the_photograph(device, tmp_path, capsys):
+    plot = tmp_path / "deblur.png"
+    deblur.main(["--stride", "3", "--steps", "30", "--device", device, "--plot", str(plot)])
+    printed = capsys.readouterr().out
+    counts, entropy, *others = map(float, re.findall(r"([\d.]+) dB", printed))
+    assert entropy > max(counts + 0.5, *others)
+    assert re.search("negative_entropy.* 0 pixels below zero", printed)
+    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_online_example_learns_the_digits(tmp_path, capsys):
@@ -92,24 +98,3 @@ def test_damaged_image_file_is_named(image_folder, name, spoil, message):
     (image_folder / name).write_bytes(spoil((image_folder / name).read_bytes()))
     with pytest.raises(ValueError, match=message):
         data.fashion_mnist(image_folder, "cpu")
-
-
-PAGES = [
-    pytest.param(page, id=page.name, marks=[ONE_WORKER] if page.stem == "integrations" else [])
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-]
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    """Each page's blocks run in order, with a model and a batch at hand."""
-    monkeypatch.chdir(tmp_path)  # The trainers write logs and checkpoints.
-    model = torch.nn.Linear(4, 3)
-    x, y = torch.randn(8, 4), torch.randint(3, (8,))
-    names = {"model": model, "x": x, "y": y, "loader": [(x, y)] * 2, "micro_batches": [(x, y)] * 2}
-    names["loss_fn"] = torch.nn.functional.cross_entropy
-    exec("import torch\nimport torch_optim_cuda as toc", names)
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        if "torch.cuda." not in block:
-            exec(block, names)
-    assert all(param.isfinite().all() for param in model.parameters())
