@@ -144,7 +144,7 @@ def give_scaler(accelerator, scaler):
     accelerator.scaler, accelerator.native_amp = scaler, True
 
 
-def assert_same(model, reference, tolerance=1e-6):
+def assert_same_model(model, reference, tolerance=1e-6):
     """Buffers too, so batch norm must have seen each batch once."""
     torch.testing.assert_close(
         dict(model.state_dict()),

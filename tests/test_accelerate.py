@@ -7,7 +7,7 @@ from stack_harness import (
     FIRST_ORDER,
     LBFGS,
     ONE_WORKER,
-    assert_same,
+    assert_same_model,
     batches,
     classify,
     clip_norm,
@@ -94,7 +94,7 @@ def test_accumulate_matches_a_plain_loop(start, device, precision):
     model = network()
     optimizer = train(start(3, precision, scaler), model, ADAHESSIAN, "accumulate", 0.1, epochs=3)
     options = {"clip": clip_norm(0.1), "precision": precision, "scaler": expected_scaler}
-    assert_same(model, plain(network(device), ADAHESSIAN, device, 3, 3, **options))
+    assert_same_model(model, plain(network(device), ADAHESSIAN, device, 3, 3, **options))
     assert optimizer.state[model[0].weight]["step"] in (range(1, 9) if scaler else [9])
 
 
@@ -105,7 +105,7 @@ def test_exact_curvature_matches_a_plain_loop(start, device):
     expected = network(device).double()
     data = [(x.double(), y) for x, y in batches(device=device)]
     exact_loop(expected, [data] * 2, clip_norm(0.1))
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
 
 @pytest.mark.parametrize("make", [ADAHESSIAN, LBFGS], ids=["AdaHessian", "LBFGS"])
@@ -113,7 +113,7 @@ def test_step_with_a_closure_matches_a_plain_loop(start, device, make):
     model, expected = network(noisy=False), network(device, noisy=False)
     train(start(), model, make, "closure")
     closure_loop(expected, make, batches(device=device))
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
@@ -124,7 +124,7 @@ def test_first_order_optimizers_match_a_plain_loop(start, device, name, precisio
     model = make_model(device)
     train(start(3, precision, scaler), model, FIRST_ORDER[name], "backward", 0.5)
     options = {"clip": clip_norm(0.5), "precision": precision, "scaler": expected_scaler}
-    assert_same(model, plain(make_model(device), FIRST_ORDER[name], device, 3, **options))
+    assert_same_model(model, plain(make_model(device), FIRST_ORDER[name], device, 3, **options))
 
 
 @pytest.mark.parametrize("name", ["AdaHessian", "LBFGS", *FIRST_ORDER])
@@ -141,7 +141,7 @@ def test_prepare_and_checkpoints_keep_the_state(start, device, name, tmp_path):
     accelerator.load_state(tmp_path)
     closure_loop(prepared, lambda _: wrapped, data[4:])
     closure_loop(expected, make, data)
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
 
 @pytest.mark.parametrize(
@@ -162,4 +162,4 @@ def test_what_would_be_wrong_is_refused(start, device, make, source, size, preci
         accelerator.scaler.scale(classify(model, batches(1, device)[0]) / 1e4).backward()
     with pytest.raises((RuntimeError, TypeError), match=message):
         train(accelerator, model, make, source)
-    assert_same(model, network(noisy=False), 0)
+    assert_same_model(model, network(noisy=False), 0)

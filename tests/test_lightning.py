@@ -9,7 +9,7 @@ from stack_harness import (
     FIRST_ORDER,
     LBFGS,
     ONE_WORKER,
-    assert_same,
+    assert_same_model,
     batches,
     classify,
     clip_norm,
@@ -59,7 +59,7 @@ def test_callback_matches_a_plain_loop(lit, device, size, options, plain_options
     module = lit.Module(network(), make, halving)
     lit.fit(module, batches(), device, accumulate_grad_batches=size, max_epochs=2, **options)
     expected, _ = plain(device, size, make, epochs=2, schedule=halving, **plain_options)
-    assert_same(module.network, expected)
+    assert_same_model(module.network, expected)
 
 
 def test_curvature_is_that_of_the_whole_unclipped_group(lit, device):
@@ -83,7 +83,7 @@ def test_fp16_skips_the_steps_that_overflow(lit, device):
     trainer = lit.fit(module, batches(), device, scaler=scaler, **options)
     options = {"clip": clip_norm(0.1), "schedule": halving, "precision": "fp16"}
     expected, _ = plain(device, 2, epochs=3, scaler=expected_scaler, **options)
-    assert_same(module.network, expected)
+    assert_same_model(module.network, expected)
     assert scaler.get_scale() == expected_scaler.get_scale()
     assert 0 < trainer.optimizers[0].state[module.network[0].weight]["step"] < 12
 
@@ -95,7 +95,7 @@ def test_each_batch_is_recorded_once(lit, device, n_samples):
     data = [{"x": x / 2, "y": y} for x, y in batches()]
     trainer = lit.fit(module, data, device, accumulate_grad_batches=3, callbacks=[counter])
     expected, losses = plain(device, 3, make)
-    assert_same(module.network, expected)
+    assert_same_model(module.network, expected)
     assert module.losses == module.all.compute().tolist() == pytest.approx(losses)
     logged = {name: value.item() for name, value in trainer.callback_metrics.items()}
     total = sum(losses)
@@ -122,7 +122,9 @@ def test_resumes_from_a_checkpoint(lit, device, tmp_path):
     module = lit.Module(network(noisy=False), make, halving)
     fit(module, max_epochs=2, ckpt_path=tmp_path / "a.ckpt")
     model = network(device, noisy=False)
-    assert_same(module.network, plain(device, 3, make, epochs=2, model=model, schedule=halving)[0])
+    assert_same_model(
+        module.network, plain(device, 3, make, epochs=2, model=model, schedule=halving)[0]
+    )
 
 
 def test_training_step_may_skip_a_batch(lit, device):
@@ -135,7 +137,7 @@ def test_training_step_may_skip_a_batch(lit, device):
     trainer = lit.fit(module, batches(), device, accumulate_grad_batches=2)
     expected, data = network(device), batches(device=device)
     plain_loop(expected, ADAHESSIAN, [[data[1]], [data[4]], [data[6]]], divisor=2)
-    assert_same(module.network, expected)
+    assert_same_model(module.network, expected)
     assert trainer.callback_metrics["seen"] == 7
 
 
@@ -150,7 +152,7 @@ def test_batch_without_a_loss_at_the_perturbed_parameters_is_skipped(lit):
     module = Touchy(network(noisy=False))
     with pytest.warns(UserWarning, match="perturbed parameters only"):
         lit.fit(module, batches(2))
-    assert_same(module.network, start, 0)
+    assert_same_model(module.network, start, 0)
 
 
 def test_learning_rate_finder_and_a_second_fit(lit, tmp_path):
@@ -163,7 +165,7 @@ def test_learning_rate_finder_and_a_second_fit(lit, tmp_path):
     assert len(finder.results["loss"]) == 5
     module = lit.Module(network())
     trainer.fit(module, lit.loader(batches()))
-    assert_same(module.network, plain("cpu")[0])
+    assert_same_model(module.network, plain("cpu")[0])
 
 
 def test_weight_averaging_ends_at_the_average(lit):
@@ -188,7 +190,7 @@ def test_under_its_other_name(lit):
     module = Module()
     module.network = network()
     lit.fit(module, batches(), library=twin, integrated=False, callbacks=[callback])
-    assert_same(module.network, plain("cpu")[0])
+    assert_same_model(module.network, plain("cpu")[0])
 
 
 @pytest.mark.parametrize("integrated", [False, True])
@@ -198,7 +200,7 @@ def test_first_order_optimizers_match_a_plain_loop(lit, device, name, integrated
     options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "integrated": integrated}
     lit.fit(module, batches(), device, **options)
     options = {"model": wide_network(device), "clip": clip_norm(0.5), "schedule": halving}
-    assert_same(module.network, plain(device, 3, FIRST_ORDER[name], **options)[0])
+    assert_same_model(module.network, plain(device, 3, FIRST_ORDER[name], **options)[0])
 
 
 @pytest.mark.parametrize("integrated", [False, True])
@@ -209,7 +211,7 @@ def test_lbfgs_matches_a_plain_loop_across_a_checkpoint(lit, device, integrated,
     fit(module, max_epochs=2, ckpt_path=tmp_path / "a.ckpt")
     expected = network(device, noisy=False)
     closure_loop(expected, LBFGS, batches(2, device) * 2)
-    assert_same(module.network, expected)
+    assert_same_model(module.network, expected)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +233,7 @@ def test_what_would_be_wrong_is_refused(lit, device, make, options, message):
     module = lit.Module(network(noisy=False), make)
     with pytest.raises((RuntimeError, TypeError), match=f"(?s){message}"):
         lit.fit(module, batches(), device, integrated=False, **options)
-    assert_same(module.network, network(noisy=False), 0)
+    assert_same_model(module.network, network(noisy=False), 0)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +246,7 @@ def test_lbfgs_refuses_clipping_in_a_hook(lit, device, hook):
     module = type("Clipping", (lit.Module,), {hook: clip})(network(noisy=False), LBFGS)
     with pytest.raises(RuntimeError, match="clips the gradient"):
         lit.fit(module, batches(), device)
-    assert_same(module.network, network(noisy=False), 0)
+    assert_same_model(module.network, network(noisy=False), 0)
 
 
 def test_lbfgs_refuses_accumulation_that_starts_late(lit):
@@ -273,7 +275,7 @@ def test_manual_optimization(lit, device, source, integrated):
         plain_loop(expected, ADAHESSIAN, groups(data, 1))
     else:
         exact_loop(expected, groups(data, 1))
-    assert_same(module.network, expected)
+    assert_same_model(module.network, expected)
 
 
 def test_step_that_draws_its_own_batches_is_refused(lit):

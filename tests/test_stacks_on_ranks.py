@@ -16,7 +16,7 @@ from ranks import on_ranks
 from stack_harness import (
     ADAHESSIAN,
     LBFGS,
-    assert_same,
+    assert_same_model,
     batches,
     classify,
     clip_norm,
@@ -89,7 +89,7 @@ def test_lightning_with_lbfgs(device, count):
     pairs = groups(batches(4, device), 2)
     whole = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in pairs]
     closure_loop(expected, partial(LBFGS, process_group=None), whole)
-    assert_same(model, expected, TOLERANCE)
+    assert_same_model(model, expected, TOLERANCE)
 
 
 TAKES_A_SHARDED_MODEL = pytest.mark.skipif(
@@ -133,4 +133,4 @@ def test_accelerate(device, count):
                 optimizer.zero_grad()
         reset_accelerate()
     plain_loop(expected, GENTLE, groups(batches(12, device), 4))
-    assert_same(model, expected, TOLERANCE)
+    assert_same_model(model, expected, TOLERANCE)

@@ -6,7 +6,7 @@ from stack_harness import (
     ADAHESSIAN,
     FIRST_ORDER,
     ONE_WORKER,
-    assert_same,
+    assert_same_model,
     batches,
     classify,
     clip_norm,
@@ -55,7 +55,7 @@ def test_exact_curvature_matches_a_plain_loop(timm, device, mode, scaled):
     clip = clips.get(mode, lambda params: timm.utils.adaptive_clip_grad(params, 0.02))
     expected = network(device).double()
     exact_loop(expected, doubles(device), clip)
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
 
 def test_fp16_overflow_is_skipped(timm, device):
@@ -70,7 +70,7 @@ def test_fp16_overflow_is_skipped(timm, device):
     assert 0 < taken < 8
     expected = network(device, noisy=False)
     exact_loop(expected, [data] * taken, clip_norm(1.0), lr=0.01, eps=0.1)
-    assert_same(model, expected, 1e-3)
+    assert_same_model(model, expected, 1e-3)
 
 
 @pytest.mark.parametrize("name", FIRST_ORDER)
@@ -79,7 +79,7 @@ def test_first_order_optimizers_match_a_plain_loop(timm, device, name):
     train(timm, model, FIRST_ORDER[name](model.parameters()), doubles(device), "norm", 0.5, scaler)
     expected = network(device).double()
     plain_loop(expected, FIRST_ORDER[name], doubles(device), clip=clip_norm(0.5))
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
 
 def test_fused_attention_must_be_off(timm):

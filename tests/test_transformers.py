@@ -11,7 +11,7 @@ from stack_harness import (
     FIRST_ORDER,
     LBFGS,
     ONE_WORKER,
-    assert_same,
+    assert_same_model,
     clip_norm,
     give_scaler,
     groups,
@@ -64,7 +64,7 @@ def test_trainer_matches_a_plain_loop(hf, device, tmp_path, size, own, options, 
     model, make = hf.language_model(), partial(GENTLE, **own)
     options = options | {"gradient_accumulation_steps": size, "num_train_epochs": 2}
     hf.trainer(model, tmp_path, device, make=make, **options).train()
-    assert_same(model, plain(hf, device, size, make, 2, **plain_options)[0])
+    assert_same_model(model, plain(hf, device, size, make, 2, **plain_options)[0])
 
 
 def test_fp16_skips_the_steps_that_overflow(hf, device, tmp_path):
@@ -77,7 +77,7 @@ def test_fp16_skips_the_steps_that_overflow(hf, device, tmp_path):
     trainer.train()
     options = {"clip": clip_norm(0.1), "precision": "fp16", "scaler": expected_scaler}
     options |= {"schedule": falling(8), "schedule_skipped_steps": False}
-    assert_same(model, plain(hf, device, 2, GENTLE, 2, **options)[0])
+    assert_same_model(model, plain(hf, device, 2, GENTLE, 2, **options)[0])
     assert scaler.get_scale() == expected_scaler.get_scale()
     assert 0 < trainer.optimizer.state[model.lm_head.weight]["step"] < 8
 
@@ -88,7 +88,7 @@ def test_each_batch_is_recorded_once(hf, device, tmp_path):
     trainer = hf.trainer(model, tmp_path, device, make=GENTLE, kind=hf.MixedIn, **options)
     trainer.train()
     expected, losses = plain(hf, device, 3, GENTLE)
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
     def logged(name):
         return [entry[name] for entry in trainer.state.log_history if name in entry]
@@ -101,7 +101,7 @@ def test_each_batch_is_recorded_once(hf, device, tmp_path):
 def test_seq2seq_trainer_matches_a_plain_loop(hf, device, tmp_path):
     model = hf.language_model()
     hf.trainer(model, tmp_path, device, make=GENTLE, kind=hf.ours.Seq2SeqTrainer).train()
-    assert_same(model, plain(hf, device, 1, GENTLE)[0])
+    assert_same_model(model, plain(hf, device, 1, GENTLE)[0])
 
 
 def test_resumes_from_a_checkpoint(hf, device, tmp_path):
@@ -113,7 +113,7 @@ def test_resumes_from_a_checkpoint(hf, device, tmp_path):
     whole, resumed = hf.language_model(), hf.language_model()
     make(whole, tmp_path, device).train()
     make(resumed, tmp_path, device).train(str(tmp_path / "checkpoint-3"))
-    assert_same(resumed, whole)
+    assert_same_model(resumed, whole)
 
 
 @pytest.mark.parametrize("name", FIRST_ORDER)
@@ -125,14 +125,14 @@ def test_first_order_optimizers_match_a_plain_loop(hf, device, tmp_path, name):
     model = hf.language_model()
     make(model, tmp_path, device, num_train_epochs=2).train(resume_from_checkpoint=True)
     expected, _ = plain(hf, device, 3, FIRST_ORDER[name], 2, clip=clip_norm(0.5))
-    assert_same(model, expected)
+    assert_same_model(model, expected)
 
 
 def test_default_optimizer_trains_as_in_the_stock_trainer(hf, device, tmp_path):
     models = hf.language_model(), hf.language_model()
     for model, kind in zip(models, (hf.ours.Trainer, hf.stock.Trainer), strict=True):
         hf.trainer(model, tmp_path, device, make=None, kind=kind).train()
-    assert_same(*models, 0 if device == "cpu" else 1e-6)
+    assert_same_model(*models, 0 if device == "cpu" else 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_stock_trainer_is_refused(hf, device, tmp_path, make, options, message):
         give_scaler(trainer.accelerator, torch.amp.GradScaler(device, 4.0))
     with pytest.raises((RuntimeError, TypeError), match=message):
         trainer.train()
-    assert_same(model, hf.language_model(), 0)
+    assert_same_model(model, hf.language_model(), 0)
 
 
 @pytest.mark.parametrize(
