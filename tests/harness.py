@@ -119,14 +119,17 @@ def give_gradients(params):
     return [random_like(param) for param in params]
 
 
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def take_step(case, optimizer):
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    case.step(optimizer, give_gradients(params))
+    case.step(optimizer, give_gradients(params_of(optimizer)))
 
 
 def snapshot(optimizer):
     saved = optimizer.state_dict()
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     progress = saved["param_groups"][0].get("probes_drawn", 0)
     return [param.detach().clone() for param in params], copy.deepcopy(saved["state"]), progress
 
@@ -157,6 +160,15 @@ class Twins:
             twin.grad = None if param.grad is None else wide(param.grad)
         (run or partial(self.case.step, self.optimizer))(hessians)
         self.case.step(self.reference, [wide(hessian) for hessian in hessians])
+
+    def grow(self):
+        """Replaces the first parameter and its moments by ones with each row twice."""
+        for optimizer, params in ((self.optimizer, self.params), (self.reference, self.copies)):
+            state = optimizer.state.pop(params[0])
+            state.update({name: torch.cat([state[name]] * 2) for name in self.case.moments})
+            grown = nn.Parameter(torch.cat([params[0]] * 2))
+            params[0] = optimizer.param_groups[0]["params"][0] = grown
+            optimizer.state[grown] = state
 
     def check(self):
         for param, twin in zip(self.params, self.copies, strict=True):

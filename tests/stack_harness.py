@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from harness import closure_for
 from torch import nn
 
 import torch_optim_cuda as toc
@@ -110,14 +111,7 @@ def plain_loop(
 def closure_loop(model, make_optimizer, data):
     optimizer = make_optimizer(model.parameters())
     for batch in data:
-
-        def closure(batch=batch):
-            optimizer.zero_grad()
-            loss = classify(model, batch)
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
+        optimizer.step(closure_for(optimizer, partial(classify, model, batch)))
 
 
 def exact_loop(model, steps, clip=None, **options):

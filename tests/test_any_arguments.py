@@ -101,7 +101,6 @@ class Call:
         return alias is not None and alias.is_write
 
     def check(self, allowed_refusal):
-        """Returns whether the op took the arguments."""
         tensors = [
             (key, tensor) for key, tensor in named_tensors(self.args) if not tensor.is_sparse
         ]
@@ -129,7 +128,6 @@ class Call:
                     place = other.shape, other.stride(), other.storage_offset()
                     changed.view(other.dtype).as_strided(*place).zero_()
             assert not changed.any(), f"a stray write in or around {key}"
-        return accepted
 
     def compare(self, result, copies):
         floats = [reals(t).dtype for _, t in named_tensors(copies) if reals(t).is_floating_point()]
@@ -188,9 +186,8 @@ def test_a_few_calls_for_the_sanitizers(name, seed):
 def test_arguments_that_share_memory(device, name, seed):
     call = Call(name, device, seed, most_elements=1500, plain=True)
     slots = [(holder, key) for holder, key in call.slots() if key not in NUMBERS]
-    if (
-        "streams" in call.args
-    ):  # A tensor that is listed twice is taken once, with its first stream.
+    # A tensor that is listed twice is taken once, with its first stream.
+    if "streams" in call.args:
         call.args.update(streams=call.args["streams"][:1] * len(call.args["streams"]), places=[])
     for _ in range(20):
         (holder, key), (other_holder, other_key) = call.random.choices(slots, k=2)

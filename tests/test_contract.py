@@ -154,11 +154,7 @@ def test_parameter_and_state_can_grow_together(case, device):
     """As Gaussian splatting does when it adds points."""
     twins = Twins(case, make_params(device))
     twins.step()
-    for optimizer, params in ((twins.optimizer, twins.params), (twins.reference, twins.copies)):
-        state = optimizer.state.pop(params[0])
-        state.update({name: state[name].repeat(2) for name in case.moments})
-        params[0] = optimizer.param_groups[0]["params"][0] = nn.Parameter(params[0].repeat(2))
-        optimizer.state[params[0]] = state
+    twins.grow()
     twins.step()
     twins.check()
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import closure_for
+from mirror_harness import SIMPLEX_MAPS
 from parallel_harness import (
     OPTIMIZERS,
     assert_ranks_agree,
@@ -104,8 +105,9 @@ SOFTMAX = (torch.log, lambda dual: dual.softmax(0))
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @on_ranks(3)
 def test_a_simplex_across_shards(dtype, device, count):
-    named = ["negative_entropy", "euclidean", "log_barrier", "reverse_kl"]
-    cases = [{"mirror_map": m, "simplex_dim": d, "floor": 0.01} for m in named for d in (0, -1)]
+    cases = [
+        {"mirror_map": m, "simplex_dim": d, "floor": 0.01} for m in SIMPLEX_MAPS for d in (0, -1)
+    ]
     for options in [*cases, {"mirror_map": SOFTMAX}]:
         pairs = [
             twins(device, shape, Shard(dim), dtype)

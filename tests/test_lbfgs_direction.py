@@ -3,7 +3,7 @@ import torch
 from harness import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
-from references import two_loop, wide
+from references import reals, two_loop, wide
 
 import torch_optim_cuda as toc
 from torch_optim_cuda._lbfgs_solver import Loss, Phase, Settings, Solver
@@ -93,9 +93,6 @@ def test_pair_without_curvature_is_skipped(device, direction):
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.bfloat16], ids=str)
 def test_any_layout_and_a_pair_that_is_not_finite(device, dtype):
-    def reals(tensor):
-        return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
     grad, *steps = torch.randn(4, 5, 7, dtype=dtype).to(device)
     changes = [(step * torch.arange(1, 8, device=device)).T.contiguous().T for step in steps]
     expected = two_loop(reals(grad), map(reals, steps[:2]), map(reals, changes[:2]))

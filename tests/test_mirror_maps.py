@@ -8,12 +8,10 @@ from harness import DTYPES, assert_same, give_gradients, make_params
 from hypothesis import given
 from hypothesis import strategies as st
 from mirror_harness import OWN_OPTIONS, POSITIVE_MAPS, descend, every_map, start, twins_for
-from mirror_references import elementwise
+from mirror_references import REMAINDERS, elementwise
 from torch import nn
 
 import torch_optim_cuda as toc
-
-REMEMBERING = ["negative_entropy", "signed_entropy", "p_norm", "elastic_net"]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +157,7 @@ def test_elastic_net_gives_exact_zeros_and_leaves_them_later(device):
     assert trail == [0, 0, 0, 0, 0, -0.25, -0.5]
 
 
-@pytest.mark.parametrize("mirror_map", REMEMBERING)
+@pytest.mark.parametrize("mirror_map", REMAINDERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_write_to_a_clipped_weight_is_honoured(device, mirror_map, dtype):
     options = {"p_norm": {"p": 1.01}, "elastic_net": {"l1": 1}}.get(mirror_map, {})

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import Twins, assert_same, give_gradients, snapshot, through_file
+from harness import Twins, assert_same, snapshot, take_step, through_file
 from mirror_harness import ANY_MAP, MAPS, OWN_OPTIONS, SIMPLEX_MAPS, start, twins_for
 from references import wide
 from torch import nn
@@ -13,11 +13,6 @@ from torch import nn
 import torch_optim_cuda as toc
 
 LOG_AND_EXP = (torch.log, torch.exp)
-
-
-def step(optimizer):
-    give_gradients([param for group in optimizer.param_groups for param in group["params"]])
-    optimizer.step()
 
 
 def test_each_group_has_its_own_map_and_options(device):
@@ -111,7 +106,7 @@ def test_bad_start_is_refused_and_changes_nothing(device, values, options, messa
     late.data = bad.data
     before = good.clone()
     with pytest.raises(ValueError, match=message):
-        step(optimizer)
+        take_step(ANY_MAP, optimizer)
     assert_same(good, before)
     assert not optimizer.state
 
@@ -132,11 +127,11 @@ def test_bad_start_is_refused_and_changes_nothing(device, values, options, messa
 def test_bad_change_of_options_changes_nothing(device, group, change, message):
     groups = [{"params": [start((50,), device, mirror_map="euclidean")]} for _ in range(2)]
     optimizer = toc.MirrorDescent(groups, 0.1, "euclidean")
-    step(optimizer)
+    take_step(ANY_MAP, optimizer)
     before = snapshot(optimizer)
     optimizer.param_groups[group].update(change)
     with pytest.raises(ValueError, match=message):
-        step(optimizer)
+        take_step(ANY_MAP, optimizer)
     assert_same(snapshot(optimizer), before)
 
 
@@ -188,18 +183,18 @@ def test_function_that_fails_changes_nothing(device, back, error, message):
     pairs = ["euclidean", LOG_AND_EXP, LOG_AND_EXP]
     groups = [{"params": [start(3, device)], "mirror_map": pair} for pair in pairs]
     optimizer = toc.MirrorDescent(groups, 0.1, momentum=0.5)
-    step(optimizer)
+    take_step(ANY_MAP, optimizer)
     before = snapshot(optimizer)
     optimizer.param_groups[2]["mirror_map"] = (torch.log, back)
     with pytest.raises(error, match=message):
-        step(optimizer)
+        take_step(ANY_MAP, optimizer)
     assert_same(snapshot(optimizer), before)
 
 
 def test_checkpoint_holds_no_functions(device):
     pair, param = (lambda x: x.log(), lambda dual: dual.exp()), start(3, device)
     first = toc.MirrorDescent([param], 0.1, pair, momentum=0.5)
-    step(first)
+    take_step(ANY_MAP, first)
     saved = through_file(first.state_dict())
     with pytest.raises(ValueError, match="construct the optimizer with that pair"):
         toc.MirrorDescent([param], 1).load_state_dict(saved)
@@ -207,7 +202,7 @@ def test_checkpoint_holds_no_functions(device):
     second.load_state_dict(saved)
     for optimizer in (first, second):
         torch.manual_seed(1)
-        step(optimizer)
+        take_step(ANY_MAP, optimizer)
     assert_same(snapshot(second), snapshot(first))
 
 

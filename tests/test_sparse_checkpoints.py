@@ -5,9 +5,8 @@ import pickle
 
 import pytest
 import torch
-from harness import ADADELTA, assert_same, snapshot, through_file
+from harness import assert_same, snapshot, through_file
 from sparse_harness import TABLES, give, make_twins
-from torch import nn
 
 import torch_optim_cuda as toc
 
@@ -97,23 +96,15 @@ def test_missed_decay_follows_state_to_another_optimizer(device, compiled):
     twins.check()
 
 
-def grow(twins):
-    for optimizer, params in ((twins.optimizer, twins.params), (twins.reference, twins.copies)):
-        state = optimizer.state.pop(params[0])
-        state.update({name: state[name].repeat(2, 1) for name in ADADELTA.moments})
-        params[0] = optimizer.param_groups[0]["params"][0] = nn.Parameter(params[0].repeat(2, 1))
-        optimizer.state[params[0]] = state
-
-
 def test_table_can_grow_once_it_is_settled(device):
     twins = make_twins(device)
     twins.train(3)
     twins.optimizer.settle()
-    grow(twins)
+    twins.grow()
     twins.train(3)
     twins.check()
     twins.train(3)
-    grow(twins)
+    twins.grow()
     for _ in range(2):
         with pytest.raises(ValueError, match=r"Call optimizer\.settle\(\) before you resize"):
             twins.train(1)

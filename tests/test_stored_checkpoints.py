@@ -4,20 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import closure_for
+from lbfgs_harness import rosenbrock
 
 import torch_optim_cuda as toc
 
 STORED = torch.load(Path(__file__).with_name("stored_checkpoints.pt"))
-
-
-def step(optimizer, x):
-    def closure():
-        optimizer.zero_grad()
-        loss = (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
-        loss.backward()
-        return loss
-
-    optimizer.step(closure)
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -26,7 +18,7 @@ def test_stored_checkpoint_resumes(device, name):
     x = stored["x"].to(device, copy=True).requires_grad_()
     optimizer = getattr(toc, name)([x], lr=1.0)
     optimizer.load_state_dict(stored["state_dict"])
-    step(optimizer, x)
+    optimizer.step(closure_for(optimizer, lambda: rosenbrock(x)))
     torch.testing.assert_close(x.detach().cpu(), stored["next_x"])
 
 
