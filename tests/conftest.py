@@ -36,3 +36,16 @@ def device(request):
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def need_gpu_memory():
+    """Call it with a size in GB, to skip the test unless that much is free."""
+
+    def need(gigabytes):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+            pytest.skip(f"needs {gigabytes} GB of GPU memory")
+
+    yield need
+    torch.cuda.empty_cache()

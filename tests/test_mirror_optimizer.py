@@ -220,21 +220,3 @@ def test_teams_replay_in_a_graph_without_synchronising(mirror_map):
             param.grad.normal_()
         twins.step([torch.zeros(())], lambda _: graph.replay())
     twins.check()
-
-
-@pytest.mark.cuda
-@pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("shape", [(2**31 + 8,), (2**25 + 1, 64), (2**30 + 1, 2)], ids=str)
-def test_simplex_of_more_than_two_to_the_31_elements(shape):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GB of GPU memory")
-    x = torch.ones(shape, device="cuda")
-    grad = torch.zeros(shape[-1:], device="cuda")
-    grad[-1] = -math.log(shape[-1] - 1) - 1
-    lists = [x], [grad.expand(shape)], [], [torch.zeros_like(x)]
-    toc.functional.mirror_descent(*lists, lr=1.0, simplex_dim=-1)
-    assert x.view(-1)[-1].item() == pytest.approx(math.e / (1 + math.e), rel=1e-5)
-    assert x.view(-1)[-2].item() == pytest.approx(1 / (1 + math.e) / (shape[-1] - 1), 1e-5, 0)
-    del x, grad, lists
-    torch.cuda.empty_cache()

@@ -198,20 +198,11 @@ def test_offsets_past_two_to_the_32(device):
     table.check()
 
 
-@pytest.fixture
-def much_gpu_memory():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 48 * 2**30:
-        pytest.skip("needs 48 GB of GPU memory")
-    yield
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.cuda
 @pytest.mark.xdist_group("large")
-@pytest.mark.usefixtures("much_gpu_memory")
 @pytest.mark.parametrize(("rows", "width"), [(2**25 + 9, 64), (2**31 + 9, 1)])
-def test_table_of_more_than_two_to_the_31_elements(rows, width):
+def test_table_of_more_than_two_to_the_31_elements(rows, width, need_gpu_memory):
+    need_gpu_memory(48)
     small = Table("cuda", 4, width)
     chosen = torch.tensor([0, rows // 2, rows - 2, rows - 1], device="cuda")
     param, *state = ([torch.zeros(rows, width, device="cuda")] for _ in range(3))
