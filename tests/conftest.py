@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 # Inductor's caches do not notice a change in an op or in the Python around it.
 os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
-torch.set_num_threads(1)  # The tests run side by side. Those about threads set their own count.
+torch.set_num_threads(1)  # The tests run side by side.
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.deterministic = True
 
@@ -26,6 +26,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # Tests about threads set their own count, and may fail with it set.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], scope="session")

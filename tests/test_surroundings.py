@@ -24,13 +24,6 @@ import torch_optim_cuda as toc
 forks = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:This DataLoader will create")
 
 
-@pytest.fixture
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
-
-
 @pytest.mark.cuda
 @every_job
 def test_each_step_on_another_stream(kind):
@@ -104,7 +97,8 @@ def solve_without_autograd(size):
 
 
 @forks
-def test_forked_data_loader_whose_workers_optimize_too(device, two_threads):
+def test_forked_data_loader_whose_workers_optimize_too(device):
+    torch.set_num_threads(2)
     size = 200_000  # Enough for the parent to have started its thread pool.
     expected = solve_without_autograd(size)
     running = [kind(device) for kind in jobs.JOBS]
@@ -127,7 +121,8 @@ def test_forked_data_loader_whose_workers_optimize_too(device, two_threads):
 
 @forks
 @pytest.mark.skipif(torch.cuda.is_available(), reason="autograd then refuses a forked child")
-def test_forked_child_goes_on_with_its_parents_optimizers(two_threads):
+def test_forked_child_goes_on_with_its_parents_optimizers():
+    torch.set_num_threads(2)
     running = [kind("cpu") for kind in jobs.JOBS]
     for job in running:
         job.step()
