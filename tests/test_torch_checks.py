@@ -87,6 +87,7 @@ def briefly(subject, options):
 
 
 def test_error_inputs_raise_the_same_type(subject):
+    assert subject.errors
     for params, options, kind, message in subject.errors:
         params = [nn.Parameter(torch.ones(1))] if params is None else params
         with warnings.catch_warnings():
@@ -147,7 +148,7 @@ def test_zero_gradients_move_nothing(subject, device):
 def test_closure_without_backward(subject, device, standing):
     """torch's LBFGS takes it in silence, and stays or runs off along the old gradient."""
     problem = Problem(subject.ours, {}, device)
-    before = copy.deepcopy(problem.params)
+    before, first = copy.deepcopy(problem.params), problem.loss().item()
     if standing:
         problem.loss().backward()
     if subject.ours is toc.LBFGS:
@@ -155,7 +156,9 @@ def test_closure_without_backward(subject, device, standing):
             problem.optimizer.step(problem.loss)
     else:
         problem.optimizer.step(problem.loss)
-    if not standing:
+    if standing:  # The old gradient is true at the start, and L-BFGS keeps its last accepted point.
+        assert problem.loss().item() < first
+    else:
         assert_same(problem.params, before)
 
 
