@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from tqdm import tqdm, trange
 
 import torch_optim_cuda as toc
+from examples.options import positive
 
 VISCOSITY = 0.01 / math.pi
 WIDTHS = (2, 50, 50, 50, 50, 1)
@@ -95,7 +96,7 @@ def plot(
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--points", type=int, default=10_000)
+    parser.add_argument("--points", type=positive, default=10_000)
     parser.add_argument("--adam-steps", type=int, default=300)
     parser.add_argument("--iterations", type=int, default=3000, help="of L-BFGS")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

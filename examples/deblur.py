@@ -15,6 +15,7 @@ from torch.nn.functional import poisson_nll_loss
 from tqdm import trange
 
 import torch_optim_cuda as toc
+from examples.options import positive
 
 BRIGHTEST = 2000  # Photons for a white pixel.
 DARK_COUNT = 1
@@ -82,13 +83,11 @@ def plot(truth: Tensor, counts: Tensor, runs: dict[str, Run], path: Path) -> Non
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--stride", type=int, default=1, help="take every so many pixels")
+    parser.add_argument("--steps", type=positive, default=60)
+    parser.add_argument("--stride", type=positive, default=1, help="take every so many pixels")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--plot", type=Path, default=Path("out/deblur.png"))
     args = parser.parse_args(arguments)
-    if min(args.steps, args.stride) < 1:
-        parser.error("--steps and --stride must be at least 1")
 
     torch.manual_seed(0)
     truth = photograph(args.stride, args.device)

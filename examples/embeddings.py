@@ -19,6 +19,7 @@ from tqdm import trange
 
 import torch_optim_cuda as toc
 from examples import text
+from examples.options import positive
 
 BATCH = 512
 WINDOW = 4
@@ -114,12 +115,6 @@ def print_neighbours(model: SkipGram, corpus: Corpus, words: Sequence[str], buck
         vector = model.words(corpus.ngrams.new_tensor([text.ngram_rows(word, buckets)]))[0]
         nearest = [corpus.vocabulary[i] for i in (vectors @ vector).topk(7).indices]
         print(f"{word}: {', '.join([other for other in nearest if other != word][:6])}")
-
-
-def positive(argument: str) -> int:
-    if int(argument) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {argument}")
-    return int(argument)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

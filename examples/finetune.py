@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, set_seed
 
 import torch_optim_cuda as toc
-
-from .text import python_reference, read_text
+from examples.options import positive
+from examples.text import python_reference, read_text
 
 
 def parser() -> argparse.ArgumentParser:
@@ -37,12 +37,6 @@ def parser() -> argparse.ArgumentParser:
     add("--cpu", action="store_true", help="even if there is a GPU")
     add("--save", type=Path, help="a folder for the trained model")
     return parser
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {number}")
-    return number
 
 
 def split(tokens: list[int], length: int, most_held_out: int) -> list[list[dict[str, Tensor]]]:

@@ -18,6 +18,7 @@ from sklearn.datasets import load_sample_image
 from torch import Tensor
 
 import torch_optim_cuda as toc
+from examples.options import positive
 
 TIMES = torch.linspace(0, 12, 32)  # Nanoseconds.
 # Amplitude in hundreds of photons, lifetime and background: units that make all three near 1.
@@ -71,9 +72,8 @@ def fit_with_scipy(counts: np.ndarray, start: np.ndarray) -> float:
             fit[0] / fit[1] ** 2 * (decay * times) @ residual,
             residual.sum(),
         )
-        return (expected + counts * np.log(counts.clip(1) / expected) - counts).sum(), np.array(
-            gradient
-        )
+        value = (expected + counts * np.log(counts.clip(1) / expected) - counts).sum()
+        return value, np.array(gradient)
 
     bounds = scipy.optimize.Bounds(LOWER.numpy(), UPPER.numpy())
     return scipy.optimize.minimize(value_and_gradient, start, jac=True, bounds=bounds).x[1]
@@ -96,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
-        "--stride", type=int, help="take every nth pixel (default: 1, or 3 on a CPU)"
+        "--stride", type=positive, help="take every nth pixel (default: 1, or 3 on a CPU)"
     )
     parser.add_argument("--plot", type=Path, default=Path("out/lifetimes.png"))
     args = parser.parse_args(arguments)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import torch_optim_cuda as toc
 from examples import data
+from examples.options import positive
 from examples.train import accuracy
 
 SAMPLES_PER_CHECK = 200
@@ -42,8 +43,8 @@ def learn(images: data.Images, width: int, epochs: int) -> list[tuple[int, float
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="single samples suit a CPU at this size")
-    parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--width", type=positive, default=512)
+    parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--plot", type=Path, default=Path("out/online.png"))
     args = parser.parse_args(arguments)
 

@@ -20,6 +20,7 @@ from tqdm import trange
 
 import torch_optim_cuda as toc
 from examples import data, networks
+from examples.options import positive
 
 BATCH = 128
 
@@ -128,13 +129,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--fashion-mnist", type=Path, metavar="FOLDER", help="train a ResNet-8 on these files"
     )
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=positive, default=800)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--plot", type=Path, default=Path("out/training.png"))
     args = parser.parse_args(arguments)
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
 
     if args.fashion_mnist is None:
         images, network = data.digits(args.device), partial(networks.perceptron, 8 * 8)
