@@ -95,7 +95,7 @@ class LoneShard:
     sharded = True
 
     def agree(self, loss, totals):
-        return loss
+        return loss, totals
 
 
 @pytest.mark.kernels
