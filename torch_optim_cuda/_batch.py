@@ -54,10 +54,10 @@ class Batch(NamedTuple):
     def select(self, chosen: list[int]) -> "Batch":
         rows, sharded = self.packed.rows, self.sharded and [self.sharded[i] for i in chosen]
         group_at = self.group_at
+        if len(group_at) > 1:
+            group_at = once_if_alike([group_at[i] for i in chosen])
         return self._replace(
-            group_at=once_if_alike([group_at[i] for i in chosen])
-            if len(group_at) > 1
-            else group_at,
+            group_at=group_at,
             positions=[self.positions[i] for i in chosen],
             params=to_write(sharded) if sharded else [self.params[i] for i in chosen],
             grads=[self.grads[i] for i in chosen],
