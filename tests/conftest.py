@@ -9,7 +9,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=int(os.environ.get("TOC_EXAMPLES", "60")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
