@@ -60,13 +60,14 @@ def test_step_on_a_side_stream_neither_synchronises_nor_allocates(case):
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()  # It may fall, if earlier garbage is collected.
         torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(stream):
                 case.step(twins.optimizer, hessians)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        assert torch.cuda.max_memory_allocated() == before
         stream.synchronize()
 
     twins.step(run=step)

@@ -85,7 +85,9 @@ __global__ void __launch_bounds__(kMeasureThreads, 1)
   const Problem<Real> problem = problems.at(blockIdx.y);
   __shared__ double measures[kMeasureCount];
   const double value = problem.sign * problem.loss.get();
-  cuda::merge_partials<Measures>(problem.measures, measures);
+  // In a batch, a problem that has ended was not measured.
+  const bool ended = problem.vectors.machine->ignores(problem.settings);
+  cuda::merge_partials<Measures>(ended ? Partials{} : problem.measures, measures);
   with_machine(problem.vectors.machine, nullptr, [&](Machine& machine) {
     if (threadIdx.x == 0) machine.evaluate(problem.settings, value, measures);
   });

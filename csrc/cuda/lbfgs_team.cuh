@@ -41,9 +41,11 @@ struct Team {
     each(count, [&](int i) {
       const Range range = range_of(i);
       double sum = 0;
-      // All lanes start at 0, so that they read one line of a matrix together.
+      // All lanes start at 0, so that they read one line of a matrix together. A row without terms
+      // has yet to be written.
+      const int end = range.begin < range.end ? range.end : 0;
 #pragma unroll 5
-      for (int j = 0; j < range.end; ++j) {
+      for (int j = 0; j < end; ++j) {
         const double value = term(i, j);
         if (j >= range.begin) sum += value;
       }
