@@ -88,7 +88,8 @@ def main() -> None:
                 for architecture, job in zip(ARCHITECTURES, row, strict=True):
                     for kernel in job.result():
                         print(architecture, *kernel, sep="\t", file=listing, flush=True)
-    lines = ([name, *(cell(job.result()) for job in row)] for name, row in jobs.items())
+    found = {name: [job.result() for job in row] for name, row in jobs.items()}
+    lines = ([name, *map(cell, row)] for name, row in found.items() if row[0])
     print(markdown(["Registers / spilled bytes / shared KB / float64", *ARCHITECTURES], lines))
 
 
