@@ -22,9 +22,9 @@ class Batch(NamedTuple):
     grads: list[Any]
     state: dict[str, list[Tensor]]
     packed: Packed
-    sharded: Sequence[Tensor] = ()
+    sharded: Sequence[Tensor]
     """The DTensors, where `params` and `grads` are their shards."""
-    pack: Pack | None = None
+    pack: Pack
     crosses_shards: bool = False
 
     @property
@@ -39,12 +39,11 @@ class Batch(NamedTuple):
     def own(self, hessians: PerParam) -> list[Any]:
         """Of one tensor for each of the optimizer's parameters, those for the op."""
         values = [hessians[position] for position in self.positions]
-        memory = self.pack.sharded if self.pack else None
+        memory = self.pack.sharded
         return memory.hessians(values, self.sharded) if memory else values
 
     def fits(self, tensors: list[Any]) -> bool:
         """A quick test that there is nothing to object to. False need not mean that there is."""
-        assert self.pack is not None
         forms, rows = self.pack.forms, self.packed.rows
         try:
             return list(map(form_of, tensors)) == ([forms[row] for row in rows] if rows else forms)
@@ -101,7 +100,6 @@ def batch_of(placed: Placed, groups: list[Group]) -> Batch:
 
 def split_crossing(batch: Batch, value: Any, crosses: Callable[[Tensor, Any], bool]) -> list[Batch]:
     """Sets apart the parameters whose step needs other ranks, given an option's value."""
-    assert batch.pack is not None
     if (memory := batch.pack.sharded) is None or value is None:
         return [batch]
     if value not in memory.crossing:

@@ -139,7 +139,8 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _batches(self) -> list[Batch]:
         # A test of the rates would compile their values in.
-        kind_of = None if torch.compiler.is_compiling() else _kind_of_group(tuple(self._options))
+        merges = len(self.param_groups) > 1 and not torch.compiler.is_compiling()
+        kind_of = _kind_of_group(tuple(self._options)) if merges else None
         batches = []
         for placed in self._store.placed:
             if (batch := batch_of(placed, self.param_groups)).params:
@@ -162,7 +163,6 @@ class ElementwiseOptimizer(FusedOptimizer):
             self._check_inputs(position, param, hessians)
 
     def _check_changed_options(self, batch: Batch) -> None:
-        assert batch.pack is not None
         group, checked = batch.group, batch.pack.checked_options[batch.group_at[0]]
         changed = {
             name: option
