@@ -109,7 +109,7 @@ def make_params(device, dtype=torch.float32, shapes=SHAPES):
 
 
 def random_like(tensor):
-    return torch.empty_like(tensor).copy_(torch.randn_like(wide(tensor)))
+    return torch.empty_like(tensor).copy_(torch.randn_like(wide(torch.zeros_like(tensor))))
 
 
 def give_gradients(params):

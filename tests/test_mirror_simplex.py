@@ -91,7 +91,7 @@ def test_any_length_along_any_dimension(device, mirror_map, shape):
     for dim in range(len(shape)):
         x = start(shape, device, dim=dim).detach()
         # Each row has a size of step and a common offset of its own, so their searches differ.
-        scales, offsets = torch.randn(2, *x.sum(dim, keepdim=True).shape, device=device)
+        scales, offsets = torch.randn(2, *x.narrow(dim, 0, 1).shape, device=device)
         grad = torch.randn_like(x) * 10 ** (2 * scales.clamp(-3, 0.7) - 1) + offsets
         assert_solves(mirror_map, x, grad, dim, step_once(mirror_map, x, grad, dim))
 
