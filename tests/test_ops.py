@@ -202,17 +202,18 @@ def test_functional_takes_mixed_dtypes_tied_weights_and_nothing(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_rounding_is_torchs(device, dtype):
+@pytest.mark.parametrize("length", [2**16, 15], ids=["vectors", "tails"])
+def test_16_bit_rounding_is_torchs(device, dtype, length):
     """Every finite value, moved by amounts that include ties, underflow and overflow."""
     values = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
     values = values[values.isfinite()]
     for decay in (0.0, 2.0**-8, 2.0**-11, 0.3, 0.99999, 2.001):
         param = values.clone()
-        zeros = [[torch.zeros_like(values, dtype=torch.float32)] for _ in range(4)]
-        counters = [[torch.zeros((), device=device)] for _ in range(2)]
+        zeros = [torch.zeros_like(values, dtype=torch.float32).split(length) for _ in range(4)]
+        counters = [torch.zeros(len(zeros[0]), device=device).unbind() for _ in range(2)]
         toc.functional.adahessian(
-            [param],
-            [torch.zeros_like(param)],
+            param.split(length),
+            torch.zeros_like(param).split(length),
             *zeros[:3],
             *counters,
             lr=1.0,

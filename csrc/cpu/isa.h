@@ -22,12 +22,12 @@ inline Isa best_isa() {
 // Only code inlined into these two uses the wider instructions. With per-file compiler flags the
 // linker could pick a wide copy of some shared inline function for every caller.
 template <class Function>
-[[gnu::target("avx2,fma"), gnu::flatten]] void run_avx2(const Function& function) {
+[[gnu::target("avx2,f16c,fma"), gnu::flatten]] void run_avx2(const Function& function) {
   function();
 }
 
 template <class Function>
-[[gnu::target("avx2,fma,avx512bw,avx512vl,avx512dq"), gnu::flatten]] void run_avx512(
+[[gnu::target("avx2,f16c,fma,avx512bw,avx512vl,avx512dq"), gnu::flatten]] void run_avx512(
     const Function& function) {
   function();
 }

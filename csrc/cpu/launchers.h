@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/apply.h"
 #include "cpu/lanes.h"
-#include "cpu/seldom.h"
 #include "cpu/threads.h"
 #include "cpu/window.h"
 
@@ -27,14 +27,12 @@ void for_each_element(const Context& context, const typename Rule::Options& opti
   cpu::for_each_range(
       context, batch, [](const Task<Rule>&) { return cpu::kChunk; },
       [&](const Task<Rule>& task, const auto* dims, int64_t begin, int64_t end) {
-        if constexpr (HasSeldomOperand<Rule>) {
-          cpu::apply_with_seldom(options, task, dims, begin, end);
+        if constexpr (cpu::HasShortcut<Rule>) {
+          cpu::apply_with_shortcut(options, task, dims, begin, end);
         } else {
-          const Rule prepared(options, task.per_tensor);
+          const Rule rule(options, task.per_tensor);
           cpu::for_each_chunk(options, task, dims, begin, end, [&](int count, auto*... arrays) {
-            const Rule rule = prepared;  // No store can alias a local, so it stays in registers.
-#pragma omp simd
-            for (int i = 0; i < count; ++i) rule(arrays[i]...);
+            cpu::apply_to_chunk(rule, count, arrays...);
           });
         }
       });

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/halves.h"
 #include "cpu/threads.h"
-#include "cpu/widen.h"
 
 namespace toc::lbfgs {
 namespace {
@@ -129,7 +129,7 @@ class Passes {
     }
     for (int age = 0; age < count; ++age, products += kProductCount) {
       const Stored* run = pair(age) + first;
-      cpu::for_each_run(run, run + vectors_.length, width, [&](int at, int size, auto* s, auto* y) {
+      const auto add = [&](int at, int size, auto* s, auto* y) {
         double sg = 0;
         double yg = 0;
         double sy = 0;
@@ -145,7 +145,8 @@ class Passes {
         products[kYg] += yg;
         products[kSyNew] += sy;
         products[kYyNew] += yy;
-      });
+      };
+      cpu::for_each_run(width, add, run, run + vectors_.length);
     }
   }
 
@@ -158,10 +159,11 @@ class Passes {
     for (int age = 0; age < pair_count(); ++age) {
       const Stored* run = pair(age) + first;
       const Term term = problem_.gram.terms[age];
-      cpu::for_each_run(run, run + vectors_.length, width, [&](int at, int size, auto* s, auto* y) {
+      const auto add = [&](int at, int size, auto* s, auto* y) {
 #pragma omp simd
         for (int i = 0; i < size; ++i) sum[at + i] += term.s * widen(s[i]) + term.y * widen(y[i]);
-      });
+      };
+      cpu::for_each_run(width, add, run, run + vectors_.length);
     }
     Real* direction = vectors_.get(0, kDirection) + first;
 #pragma omp simd

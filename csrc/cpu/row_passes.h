@@ -6,9 +6,15 @@
 #include <tuple>
 
 #include "cpu/row_tile.h"
-#include "cpu/seldom.h"
 
 namespace toc::cpu {
+
+template <class Predicate>
+TOC_INLINE bool holds_for_any(int count, const Predicate& predicate) {
+  int found = 0;
+  for (int i = 0; i < count; ++i) found |= static_cast<int>(predicate(i));
+  return found != 0;
+}
 
 // A struct of three or four numbers for each row, with each member in an array of its own.
 template <class Row, class Real>

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "cpu/halves.h"
 #include "cpu/isa.h"
 #include "cpu/row_piece.h"
 #include "rules/elementary.h"
@@ -43,13 +44,16 @@ void load_tile(const Options& options, const Piece& piece, bool first, Tile<Real
         needs_grad ? piece.read(Rows::kGrad, reinterpret_cast<T*>(tile.spare)) : params;
     const Real* compensations = kIs16Bit<T> ? piece.read(Rows::kCompensation, weights) : weights;
     Real* buffers = has_buffer ? piece.read(Rows::kBuffer, moves) : moves;
+    const auto load = [&](int at, int size, auto* held_params, auto* held_grads) {
 #pragma omp simd
-    for (int i = 0; i < count; ++i) {
-      const Real x = storage.weight(params[i], compensations[i]);
-      const Real direction = storage.descent.direction(x, widen(grads[i]), buffers[i]);
-      weights[i] = x;
-      buffers[i] = choose(needs_grad, direction, buffers[i]);
-    }
+      for (int i = 0; i < size; ++i) {
+        const Real x = storage.weight(held_params[i], compensations[at + i]);
+        const Real direction = storage.descent.direction(x, widen(held_grads[i]), buffers[at + i]);
+        weights[at + i] = x;
+        buffers[at + i] = choose(needs_grad, direction, buffers[at + i]);
+      }
+    };
+    for_each_run(count, load, params, grads);
     if (has_buffer && first) piece.write(Rows::kBuffer, buffers);
 #pragma omp simd
     for (int i = 0; i < count; ++i) moves[i] = storage.descent.move(buffers[i]);
@@ -66,8 +70,11 @@ void store_tile(const Options& options, const Piece& piece, Tile<Real>& tile) {
     const Real* results = tile.results;
     T* params = piece.place(Rows::kParam, reinterpret_cast<T*>(tile.spare));
     Real* compensations = kIs16Bit<T> ? piece.place(Rows::kCompensation, tile.moves) : tile.moves;
+    const auto store = [&](int at, int size, auto* held) {
 #pragma omp simd
-    for (int i = 0; i < count; ++i) storage.store(results[i], params[i], compensations[i]);
+      for (int i = 0; i < size; ++i) storage.store(results[at + i], held[i], compensations[at + i]);
+    };
+    for_each_run(count, store, params);
     piece.write(Rows::kParam, params);
     if constexpr (kIs16Bit<T>) piece.write(Rows::kCompensation, compensations);
   });

@@ -46,7 +46,7 @@ class Window {
       __builtin_prefetch(bytes + i);
   }
 
-  Value* load(int64_t begin, int count) {
+  std::conditional_t<Kind::kWritten, Value, const Value>* load(int64_t begin, int count) {
     if (mode_ == Mode::kInPlace) return data_ + begin;
     if (Kind::kRead && mode_ == Mode::kBuffered) {
       for_each_run(begin, count, [&](int64_t offset, int64_t stride, int length, Value* values) {

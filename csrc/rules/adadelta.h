@@ -29,9 +29,9 @@ struct Adadelta {
     o.weight_decay *= scales.weight_decay;
   }
 
-  // Grad is T, or Real for a sum of lookups, which 16 bits would round or overflow.
-  template <class Grad, class... Compensation>
-  TOC_INLINE void operator()(T& param, Grad grad, Real& square_avg, Real& acc_delta,
+  // Grad is Held, or Real for a sum of lookups, which 16 bits would round or overflow.
+  template <class Held, class Grad, class... Compensation>
+  TOC_INLINE void operator()(Held& param, Grad grad, Real& square_avg, Real& acc_delta,
                              Compensation&... compensation) const {
     const Real weight = load_weight(param, compensation...);
     // Without decay an infinite weight, as in a mask, must not turn into 0 * inf.

@@ -87,8 +87,8 @@ struct AdaHessian {
     }
   }
 
-  template <class... Compensation>
-  TOC_INLINE void operator()(T& param, T grad, Measured measured, Real& exp_avg,
+  template <class Held, class HeldMeasured, class... Compensation>
+  TOC_INLINE void operator()(Held& param, Held grad, HeldMeasured measured, Real& exp_avg,
                              Real& exp_hessian_diag_sq, Compensation&... compensation) const {
     const Real weight = load_weight(param, compensation...);
     const Real curvature = perturbation.curvature(param, widen(measured), grad);

@@ -22,7 +22,8 @@ struct Perturbation {
   Real least_relative;
 
   // An amount that T can hold on both sides of the weight, so that it does not depend on the probe.
-  [[nodiscard]] TOC_INLINE Real amount(T param) const {
+  template <class Held>
+  [[nodiscard]] TOC_INLINE Real amount(Held param) const {
     constexpr Real kLeastNormal = std::is_same_v<T, Half> ? 0x1p-14 : 0x1p-126;
     const Real size = std::abs(widen(param));
     const Real wanted = at_least(at_least(delta, kLeastNormal), least_relative * size);
@@ -31,7 +32,8 @@ struct Perturbation {
   }
 
   // h from the two gradients. Where nothing was perturbed, `measured` is h already.
-  [[nodiscard]] TOC_INLINE Real curvature(T param, Real measured, T grad) const {
+  template <class Held>
+  [[nodiscard]] TOC_INLINE Real curvature(Held param, Real measured, Held grad) const {
     return delta == 0 ? measured : (measured - widen(grad)) / amount(param);
   }
 };

@@ -26,16 +26,16 @@ struct DeltaRule {
   TOC_INLINE DeltaRule(const Options& options, const PerTensor& scales)
       : rate(-options.grad_sign * options.lr.get() * scales.lr), momentum(options.momentum) {}
 
-  template <class... Compensation>
-  TOC_INLINE void operator()(T& param, T grad, Real& previous_grad,
+  template <class Held, class... Compensation>
+  TOC_INLINE void operator()(Held& param, Held grad, Real& previous_grad,
                              Compensation&... compensation) const {
     move(widen(grad) + momentum * previous_grad, param, compensation...);
     previous_grad = widen(grad);
   }
 
   // `blend` is the gradient plus momentum times the previous one.
-  template <class... Compensation>
-  TOC_INLINE void move(Real blend, T& param, Compensation&... compensation) const {
+  template <class Held, class... Compensation>
+  TOC_INLINE void move(Real blend, Held& param, Compensation&... compensation) const {
     store_weight(load_weight(param, compensation...) + rate * blend, param, compensation...);
   }
 };

@@ -39,6 +39,12 @@ TOC_INLINE Real choose(bool condition, Real a, std::type_identity_t<Real> b) {
 #endif
 }
 
+// Unlike &&, this has no branches, and so vectorises.
+template <class... Conditions>
+TOC_INLINE bool all(Conditions... conditions) {
+  return (static_cast<int>(conditions) & ...) != 0;
+}
+
 // Whether an early return saves work. A vector loop computes both sides of a branch.
 #ifdef __CUDA_ARCH__
 inline constexpr bool kBranchesPay = true;

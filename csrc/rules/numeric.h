@@ -26,9 +26,14 @@ namespace toc {
 // Enums, not structs: compilers vectorise loops over integers but not over aggregates.
 enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
+// Stands in for a Half in the CPU's loops, as the bits of a float. It is rounded only on its way
+// back to memory, so a rule must not read one that it has written.
+enum class WideHalf : uint32_t {};
 
 template <class T>
-inline constexpr bool kIs16Bit = sizeof(T) == 2;
+inline constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, WideHalf>;
+template <class T>
+inline constexpr bool kIs16Bit = kIsHalf<T> || std::is_same_v<T, BFloat16>;
 
 // The type of the arithmetic and of the state for parameters stored as T.
 template <class T>
@@ -75,6 +80,10 @@ TOC_INLINE double widen(double value) {
 
 TOC_INLINE float widen(BFloat16 value) {
   return bit_cast<float>(static_cast<uint32_t>(value) << 16);
+}
+
+TOC_INLINE float widen(WideHalf value) {
+  return bit_cast<float>(value);
 }
 
 // The host conversions are free of branches so that the CPU loops around them vectorise. They also
@@ -134,6 +143,8 @@ TOC_INLINE T narrow(RealOf<T> value) {
     return to_half(value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return to_bfloat16(value);
+  } else if constexpr (std::is_same_v<T, WideHalf>) {
+    return bit_cast<T>(value);
   } else {
     return value;
   }
@@ -144,7 +155,7 @@ TOC_INLINE T narrow(RealOf<T> value) {
 template <class T>
 TOC_INLINE RealOf<T> rounded_to(RealOf<T> value) {
 #ifndef __CUDA_ARCH__
-  if constexpr (std::is_same_v<T, Half>) return value + half_anchor(value) - half_anchor(value);
+  if constexpr (kIsHalf<T>) return value + half_anchor(value) - half_anchor(value);
   if constexpr (std::is_same_v<T, BFloat16>) {
     return bit_cast<float>(nearest_bfloat16(value) & 0xffff0000U);
   }

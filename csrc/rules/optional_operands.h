@@ -11,10 +11,7 @@ struct Optional : Update<T> {};
 
 // It matters only to elements for which `rule.needs_seldom(operands...)` holds, before the rule is
 // applied or after. For others, the rule may read any value and its writes may be lost. A rule has
-// at most one, and gives its position as kSeldom.
-//
-// The CPU computes both sides of every branch. So such a rule may also offer
-// `shortcut(operands...)`, which does the same for ordinary elements, and returns false for others.
+// at most one, and gives its position as kSeldom. It also has a shortcut, which leaves it alone.
 template <class T>
 struct Seldom : Update<T> {};
 

@@ -6,6 +6,11 @@
 //   Rule(options, per_tensor)   computes the coefficients, outside the element loop
 //   operator()    the formula, for one element
 //
+// Where operator() is a template on the type that holds a T, the CPU passes a Half as a WideHalf.
+//
+// The CPU also computes both sides of every branch. So a rule with many guards may offer
+// `shortcut(operands...)`, which does the same for ordinary elements, and returns false for others.
+//
 // A rule that reduces also has kTotals results: kSums sums, then maxima of type Maximum, from 0.
 // Its operator() takes a last argument, on which it calls add(index, value) and raise(index,
 // value). With kIsRare, the CPU does without wide vectors, which saves most of the time to compile

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/elementary.h"
+#include "rules/mirror/weights.h"
 #include "rules/scales.h"
 
 namespace toc::mirror {
@@ -50,11 +51,13 @@ class Descent {
   // A kernel cannot raise an error, so a weight outside the domain becomes NaN.
   template <class T, class... Compensation>
   [[nodiscard]] TOC_INLINE Real weight(T param, Compensation... compensation) const {
-    Real x = load_weight(param, compensation...);
-    // A float16 zero that the user wrote may have kept a negative compensation.
+    Real x = load(param, compensation...);
+    // A zero may hide a negative weight that another map has left.
     if constexpr (kIs16Bit<T>) x = choose(x < lowest_, lowest_, x);
     return choose(widen(param) < lowest_, Real(NAN), x);
   }
+
+  [[nodiscard]] TOC_INLINE bool is_in_domain(Real x) const { return x >= lowest_; }
 
   // The new momentum buffer, as in torch's SGD. It is finite if the gradient is, and else NaN.
   [[nodiscard]] TOC_INLINE Real direction(Real x, Real grad, Real buffer) const {

@@ -6,12 +6,6 @@
 
 namespace toc::mirror {
 
-// Unlike &&, this has no branches, and so vectorises.
-template <class... Conditions>
-TOC_INLINE bool all(Conditions... conditions) {
-  return (static_cast<int>(conditions) & ...) != 0;
-}
-
 // The result of a map's shortcut.
 template <class Real>
 struct Attempt {
@@ -23,8 +17,13 @@ struct Attempt {
 template <class T>
 struct Euclidean {
   using Real = RealOf<T>;
+  static constexpr bool kIsCostly = false;
 
   TOC_INLINE explicit Euclidean(const Options<Real>& /*options*/) {}
+
+  static TOC_INLINE Attempt<Real> shortcut(Real x, Real move) {
+    return {x + move, std::abs(x + move) < kLargest<T>};
+  }
 
   TOC_INLINE Real operator()(Real x, Real move) const { return storable<T>(x + move); }
 };
@@ -79,13 +78,23 @@ struct Entropy {
 template <class T>
 struct Barrier {
   using Real = RealOf<T>;
+  static constexpr bool kIsCostly = false;
 
   bool is_log;
 
   TOC_INLINE explicit Barrier(const Options<Real>& o) : is_log(o.map == Map::kLogBarrier) {}
 
+  [[nodiscard]] TOC_INLINE Attempt<Real> shortcut(Real x, Real move) const {
+    const Real moved = x / full_denominator(x, move);
+    return {moved, all(kLeastPositive<T> < moved, moved < kLargest<T>)};
+  }
+
+  [[nodiscard]] TOC_INLINE Real full_denominator(Real x, Real move) const {
+    return 1 - move * choose(is_log, x, 1);
+  }
+
   TOC_INLINE Real operator()(Real x, Real move) const {
-    const Real full = 1 - move * choose(is_log, x, 1);
+    const Real full = full_denominator(x, move);
     // A step that would reach the pole goes half way to it.
     const Real denominator = choose(full <= 0, Real(0.5), full);
     const bool fits = !(denominator > kLargest<Real>);  // If not, the 1 is negligible.
@@ -170,6 +179,12 @@ struct ElasticNet {
   TOC_INLINE explicit ElasticNet(const Options<Real>& o) : l1(o.l1) {}
 
   static TOC_INLINE bool is_clipped(Real x) { return x == 0; }
+
+  // While x keeps its sign, the shrinking undoes the offset.
+  static TOC_INLINE Attempt<Real> shortcut(Real x, Real move) {
+    auto [moved, fits] = Euclidean<T>::shortcut(x, move);
+    return {moved, all(fits, x * moved > 0)};
+  }
 
   TOC_INLINE Point<Real> operator()(Point<Real> from, Real move) const {
     // θ = offset + moved. Kept apart, a large l1 cannot round a small x away.

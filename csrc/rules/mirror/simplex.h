@@ -302,7 +302,8 @@ struct Storage {
       : descent(o), kept(1 - o.floor), uniform(o.floor * reciprocal(length)) {}
 
   // Both ignore the compensation unless T has 16 bits.
-  [[nodiscard]] TOC_INLINE Real weight(T param, const Real& compensation) const {
+  template <class Held>
+  [[nodiscard]] TOC_INLINE Real weight(Held param, const Real& compensation) const {
     if constexpr (kIs16Bit<T>) {
       return descent.weight(param, compensation);
     } else {
@@ -310,12 +311,13 @@ struct Storage {
     }
   }
 
-  TOC_INLINE void store(Real result, T& param, Real& compensation) const {
+  template <class Held>
+  TOC_INLINE void store(Real result, Held& param, Real& compensation) const {
     const Real x = kept * result + uniform;
     if constexpr (kIs16Bit<T>) {
-      store_weight(x, param, compensation);
+      mirror::store(x, param, compensation);
     } else {
-      store_weight(x, param);
+      mirror::store(x, param);
     }
   }
 };
