@@ -174,3 +174,26 @@ def test_bad_hessian_changes_nothing(earlier_steps, last, message, groups):
     with pytest.raises(ValueError, match=message):
         optimizer.step(hessian=give_gradients(params)[:2] + last)
     assert_same(snapshot(optimizer), before)
+
+
+@every_optimizer
+@pytest.mark.parametrize("cut", [0, 1])
+def test_parameter_that_is_cut_short_in_place_changes_nothing(case, device, cut):
+    params = [*make_params(device, shapes=[(6, 4)]), *make_params(device, torch.float64, [(6, 4)])]
+    optimizer = case.ours(params)
+    take_step(case, optimizer)
+    params[cut].grad, params[cut].data = None, params[cut].data[:3]
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=rf"of parameter {cut} has shape \[6, 4\], but the"):
+        take_step(case, optimizer)
+    assert_same(snapshot(optimizer), before)
+
+
+@every_optimizer
+def test_cast_of_an_empty_parameter_is_noticed(case, device):
+    params = make_params(device, shapes=[(0, 3), (5,)])
+    optimizer = case.ours(params)
+    take_step(case, optimizer)
+    params[0].grad, params[0].data = None, params[0].data.double()
+    take_step(case, optimizer)
+    assert optimizer.state[params[0]][case.moments[0]].dtype == torch.float64

@@ -52,6 +52,32 @@ def test_copy_is_independent_and_bit_exact(case, device, clone):
     continue_both(case, first, clone(first))
 
 
+@every_optimizer
+def test_pickle_writes_each_state_tensor_once(case, device):
+    optimizer = case.ours(make_params(device, shapes=[(5000,)] * 20))
+    take_step(case, optimizer)
+    saved = optimizer.state_dict()
+    size = sum(value.nbytes for entry in saved["state"].values() for value in entry.values())
+    assert len(pickle.dumps(saved)) < 1.1 * size
+    assert len(pickle.dumps(optimizer)) < 2.2 * size
+    for clone in (copy.deepcopy, through_file, lambda value: pickle.loads(pickle.dumps(value))):
+        for name, value in clone(saved["state"][7]).items():
+            assert_same(value.to(device), saved["state"][7][name])
+            assert (value.untyped_storage().nbytes(), vars(value)) == (value.nbytes, {})
+
+
+@every_optimizer
+def test_state_stays_in_shared_memory(case):
+    twins = Twins(case, make_params("cpu"))
+    twins.step()
+    state = twins.optimizer.state[twins.params[0].share_memory_()]
+    for value in state.values():
+        value.share_memory_()
+    twins.step()
+    twins.check()
+    assert all(value.is_shared() for value in state.values())
+
+
 @every_launcher
 def test_resume_into_channels_last(case, device):
     twins = Twins(case, make_params(device, shapes=[(4, 5, 3, 3)]))

@@ -16,7 +16,7 @@ from ._distributed.shards import local, part, savable
 from ._optimizer import FusedOptimizer, Group, PerParam, State, all_params
 from ._options import check_options
 from ._pack import StateNames
-from ._store import Store
+from ._store import Store, check_entry
 from ._tensors import check_gradient, check_like, check_parameters, first_positions, is_capturing
 
 # The ops take these for each parameter, so groups that differ only in them share a call.
@@ -161,6 +161,8 @@ class ElementwiseOptimizer(FusedOptimizer):
                 return
         for position, param in zip(batch.positions, batch.sharded or batch.params, strict=True):
             self._check_inputs(position, param, hessians)
+            if not torch.compiler.is_compiling():  # A slice of `.data` keeps its address.
+                check_entry(self._name, batch.pack.names, self.state[param], param, position)
 
     def _check_changed_options(self, batch: Batch) -> None:
         group, checked = batch.group, batch.pack.checked_options[batch.group_at[0]]

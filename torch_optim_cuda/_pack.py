@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._distributed.shards import Parts, is_sharded, local, part, wrapped
 from ._tensors import STATE_DTYPE
+from ._views import kept_apart
 
 COMPENSATION = "compensation"
 # Slots begin at multiples of this many elements, so that no two share a 128-byte cache line.
@@ -79,29 +80,31 @@ class Pack:
             buffer = torch.zeros(len(params), dtype=torch.float32, device=device)
             self.buffers[name] = [buffer]
             for row, entry in enumerate(self.entries):
-                entry[name] = buffer[row]
+                entry[name] = kept_apart(buffer[row])
         for name in moments:
             buffer = torch.zeros(size, dtype=dtype, device=device)
             self.buffers[name] = [buffer]
             for entry, param, slot in zip(self.entries, params, slots, strict=True):
-                entry[name] = wrapped(buffer.as_strided(*slot), param)
+                entry[name] = wrapped(kept_apart(buffer.as_strided(*slot)), param)
 
         with torch.no_grad():
             for entry, values in zip(self.entries, initial, strict=True):
                 for name in entry.keys() & values.keys():
                     view, value = local(entry[name]), part(values[name], entry[name])
                     view.copy_(torch.as_tensor(value).reshape(view.shape))
-        self._addresses = self._current_addresses()
+        self._places = self._current_places()
         self.storages = [self.buffers[name][0].untyped_storage() for name in self.entries[0]]
 
-    def _current_addresses(self) -> list[int]:
-        return [local(view).data_ptr() for entry in self.entries for view in entry.values()]
+    def _current_places(self) -> list[tuple[int, int]]:
+        """Not addresses, since `share_memory_` moves a buffer together with its views."""
+        views = [local(view) for entry in self.entries for view in entry.values()]
+        return [(view.untyped_storage()._cdata, int(view.storage_offset())) for view in views]
 
     def is_intact(self, state: Mapping[Tensor, Mapping[str, Any]]) -> bool:
         """Whether the parameters are as they were, and `state` still shows the buffers."""
         return (
             self._signatures == [_signature(param) for param in self.params]
-            and self._addresses == self._current_addresses()
+            and self._places == self._current_places()
             and all(
                 state.get(param, {}).get(name) is view
                 for param, entry in zip(self.params, self.entries, strict=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._distributed.shards import sharding_of
 from ._optimizer import Group, State, all_params
-from ._pack import COMPENSATION, Pack, StateNames
+from ._pack import COMPENSATION, Pack, StateNames, form_of
 from ._tensors import first_positions, require_state_can_start
 
 
@@ -62,7 +62,10 @@ class Store:
         self.owner = owner
         self.names = names
         self.placed: list[Placed] = []
+        self.params: list[Tensor] = []
+        """Those that have state."""
         self._packed: list[Tensor] = []  # Without DTensors, whose shards each step reads anew.
+        self._empty: list[Tensor] = []  # Of those, the ones whose address shows no cast.
         self.has_shards = False
         self._stateless: list[Tensor] = []
         self._storages: list[int] = []
@@ -80,9 +83,10 @@ class Store:
         holders costs far less than asking each view for its address.
         """
         params = all_params(groups)
-        numbers = [len(group["params"]) for group in groups]
+        numbers: list[Any] = [len(group["params"]) for group in groups]
         numbers += map(torch._C._storage_Use_Count, self._storages)
         numbers += map(Tensor.data_ptr, self._packed)
+        numbers += map(form_of, self._empty)
         return [*params, *state, *gc.get_referents(*state.values())], numbers
 
     def is_current(self, state: State, groups: list[Group]) -> bool:
@@ -146,7 +150,9 @@ class Store:
             for pack, positions in sorted(intact + fresh, key=lambda item: -len(item[1]))
         ]
         packs = [pack for pack, _, _ in self.placed]
+        self.params = [param for pack in packs for param in pack.params]
         self._packed = [param for pack in packs if not pack.sharded for param in pack.params]
+        self._empty = [param for param in self._packed if param.numel() == 0]
         self.has_shards = any(pack.sharded for pack in packs)
         self._stateless = stateless
         self._storages = [s._cdata for pack in packs for s in pack.storages]

@@ -23,9 +23,9 @@ class Start(NamedTuple):
     param: Tensor
     group: Group
     resumed: bool = False
-    """It has state, so a step may have taken it to the edge of the domain."""
-    hides_weights: bool = False
-    """Its state may hold weights that read as zero."""
+    """It has had a step, which may have taken it to the edge of the domain."""
+    under_entropy: bool = False
+    """That step was an entropy map's, so zeros are the user's masks or hide float16 weights."""
 
 
 class Extremes(NamedTuple):
@@ -93,7 +93,7 @@ def _find_problem(start: Start, extremes: Extremes) -> str | None:
         if least < 0 and not on_simplex:
             remedy = "For weights of either sign, use 'signed_entropy', 'p_norm' or 'elastic_net'"
         return f"its weights must be {traits.domain}, but the least is {least:g}. {remedy}"
-    if traits.keeps_zeros and emptiest == 0 and not start.hides_weights:
+    if traits.keeps_zeros and emptiest == 0 and not start.under_entropy:
         return (
             f"{'one of its rows' if on_simplex else 'it'} is all zeros, and this map never moves a "
             "zero. Start it elsewhere, or give it a group with another map"

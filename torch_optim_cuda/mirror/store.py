@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._optimizer import Group, State
@@ -27,14 +26,10 @@ def _has_momentum(group: Group) -> bool:
     return isinstance(group["momentum"], Tensor) or group["momentum"] != 0
 
 
-def _hides_weights(param: Tensor, state: State) -> bool:
-    return param.dtype.to_real() == torch.half and "log_remainder" in state.get(param, ())
-
-
 def starts_of(groups: list[Group], state: State) -> list[Start]:
     pairs = [(param, group) for group in groups for param in group["params"]]
     return [
-        Start(position, param, group, bool(state.get(param)), _hides_weights(param, state))
+        Start(position, param, group, param in state, "log_remainder" in state.get(param, ()))
         for position, (param, group) in enumerate(pairs)
     ]
 
