@@ -10,6 +10,7 @@ from harness import ADAHESSIAN, Twins, assert_same, closure_for, make_params, re
 from references import hutchinson
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.utils.checkpoint import checkpoint
 
 import torch_optim_cuda as toc
 
@@ -151,6 +152,54 @@ def test_parameter_that_joins_late_waits_for_its_curvature(device):
     assert late.item() == 1
     optimizer.step(both)
     assert late.item() == pytest.approx(0.85, abs=1e-3)
+
+
+@pytest.mark.parametrize(("heads", "update_each"), [(2, 2), (2, 10), (3, 2), (3, 3), (5, 10)])
+def test_heads_that_take_turns_are_all_measured(device, heads, update_each):
+    params = make_params(device, shapes=[(3,)] * heads)
+    optimizer = toc.AdaHessian(params, update_each=update_each)
+    for step in range(30 * update_each):
+        optimizer.step(closure_for(optimizer, lambda x=params[step % heads]: x.square().sum()))
+    measurements = [float(optimizer.state[param]["hessian_step"]) for param in params]
+    assert min(measurements) >= 15 / heads
+    assert sum(measurements) < 40
+
+
+class OnceTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(result := x.tanh())
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context, grad):
+        return grad * (1 - context.saved_tensors[0] ** 2)
+
+
+UNSOUND = {
+    "use_reentrant": lambda model, x: checkpoint(model[:2], x.requires_grad_(), use_reentrant=True),
+    "once_differentiable": lambda model, x: OnceTanh.apply(model[0](x)),
+    "weight_norm": lambda model, x: model[:2](x),
+}
+
+
+@pytest.mark.parametrize("cause", UNSOUND)
+def test_exact_curvature_refuses_what_autograd_gets_wrong(device, cause):
+    model, x, y = regression(device)
+    if cause == "weight_norm":
+        nn.utils.parametrizations.weight_norm(model[0])
+    optimizer = toc.AdaHessian(model.parameters())
+    before = snapshot(optimizer)
+    mse_loss(model[2](UNSOUND[cause](model, x)), y).backward(create_graph=True)
+    with pytest.raises(RuntimeError, match=f"{cause}.* wrong curvature"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
+def test_weight_norm_still_needs_that_refusal(device):
+    inputs = make_params(device, torch.float64, [(3, 4), (3, 1)])
+    assert not torch.autograd.gradgradcheck(torch._weight_norm, inputs, raise_exception=False)
 
 
 def test_step_without_curvature_shows_the_three_ways(device):

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 
-def graph_nodes(loss: object) -> Iterator[Any]:
-    """Each autograd node once. A loss that is detached, or no tensor, has none."""
-    waiting: list[Any] = [getattr(loss, "grad_fn", None)]
+def graph_nodes(*results: object) -> Iterator[Any]:
+    """Each autograd node once. A result that is detached, or no tensor, has none."""
+    waiting: list[Any] = [getattr(result, "grad_fn", None) for result in results]
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:

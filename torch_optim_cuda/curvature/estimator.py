@@ -17,12 +17,13 @@ from .._distributed.wrappers import Wrappers
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
 from .._trainers import CURVATURE_HINT
-from .exact import exact_curvature
+from .exact import GraphCheck, exact_curvature
 from .finite_difference import FiniteDifference, Grads, automatic_delta
 from .probe import Probe
 
 # The estimator's keys in a checkpoint's first group.
 PROGRESS = ("probes_drawn", "steps_in_cycle")
+_SHORT_CYCLES = (3 - 5**0.5) / 2
 
 
 class Curvature(NamedTuple):
@@ -75,6 +76,7 @@ class Estimator:
         self._owner = owner
         self._finite_difference = FiniteDifference(owner, buffers)
         self._hand_averaging = HandAveraging()
+        self._graph_check = GraphCheck(owner)
         self.resume(0, 0)
 
     def resume(self, probes_drawn: int, steps_in_cycle: int) -> None:
@@ -203,19 +205,26 @@ class Estimator:
                 "backward(create_graph=True), but exact curvature would stay each rank's own. Call "
                 "step(closure), and average with DDP or in a post-accumulate-grad hook."
             )
+        self._graph_check.require_second_derivatives(params)
         values = exact_curvature(self._probe(groups), scaled=scaled)
         return Curvature(_completed(values, params), probed=True)
 
     def discard(self) -> None:
         self._accumulated = None
 
-    def advance(self, groups: list[Group], curvature: Curvature) -> None:
-        """Counts a step that was taken."""
+    def advance(self, groups: list[Group], curvature: Curvature, trained: list[Tensor]) -> None:
+        """Counts a step that was taken. `trained` are the parameters that have ever taken one."""
         self._accumulated = None
         if curvature.probed:
             self._draw.add_(1)
-        if groups[0]["update_each"] > 1:
-            self._steps_in_cycle.add_(1)
+        if (period := groups[0]["update_each"]) == 1:
+            return
+        self._steps_in_cycle.add_(1)
+        if curvature.probed and [p for p in trained if p.grad is None and p.requires_grad]:
+            # Heads that take turns could miss every measurement. So some cycles are a step
+            # shorter, in a pattern that never repeats.
+            cycle = (self._steps_in_cycle // period).double()
+            self._steps_in_cycle.add_((cycle * _SHORT_CYCLES).frac() < _SHORT_CYCLES)
 
 
 def _average(wrappers: Wrappers, params: list[Tensor], sums: Grads | None) -> None:

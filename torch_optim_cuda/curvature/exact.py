@@ -3,11 +3,40 @@
 import torch
 from torch import Tensor
 
+from .._autograd import graph_nodes
 from .probe import Probe
 
 # Under a loss scale chosen so that g just fits in float16, Hz would overflow. A probe as small as
 # a finite difference's does not, and a power of two changes no digit.
 _SCALED_PROBE_SIZE = 2.0**-10
+
+# Autograd nodes whose second derivative comes out wrong, without an error.
+_UNSOUND = {
+    "CheckpointFunctionBackward": "checkpointing with use_reentrant=True",
+    "torch::autograd::Error": "a function that is marked once_differentiable",
+    "WeightNormInterfaceBackward0": "torch's fused weight_norm",
+}
+
+
+class GraphCheck:
+    """Walks the gradients' graph whenever other parameters take part than have been checked."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._checked: set[tuple[int, bool]] = set()
+
+    def require_second_derivatives(self, params: list[Tensor]) -> None:
+        grads = {i: param.grad for i, param in enumerate(params) if param.grad is not None}
+        present = {(i, grad.requires_grad) for i, grad in grads.items()}
+        if present <= self._checked:
+            return
+        for node in graph_nodes(*grads.values()):
+            if cause := _UNSOUND.get(node.name()):
+                raise RuntimeError(
+                    f"{self._owner}: the model uses {cause}, for which a second backward pass "
+                    "gives wrong curvature. Call step(closure) or accumulate(closure) instead."
+                )
+        self._checked |= present
 
 
 def exact_curvature(probe: Probe, *, scaled: bool) -> list[Tensor | None]:
