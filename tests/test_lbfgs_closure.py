@@ -64,6 +64,50 @@ def test_callback_sees_each_iterate_and_can_stop(device):
     assert seen[-1][1] == fit.x.tolist() == plain.x.tolist()
 
 
+@pytest.mark.parametrize("line_search_fn", ["strong_wolfe", None])
+@pytest.mark.parametrize("max_iter", [3, 20])
+def test_callback_that_ends_the_step_may_leave_other_weights(device, line_search_fn, max_iter):
+    def restore_best(result):
+        if result.iterations == 3:
+            fit.x.detach().fill_(0.5)
+        return result.iterations == 3
+
+    options = {"line_search_fn": line_search_fn, "max_iter": max_iter, "max_eval": 50}
+    fit = valley(device, callback=restore_best, **options)
+    fit.step()
+    assert fit.x.tolist() == [0.5, 0.5]
+    fit.optimizer.callback = None
+    fit.optimizer.param_groups[0]["line_search_fn"] = "strong_wolfe"
+    fit.solve()
+    assert fit.x.tolist() == pytest.approx([1, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize("line_search_fn", ["strong_wolfe", None])
+def test_callback_may_borrow_the_parameters(device, line_search_fn):
+    options = {"max_iter": 6, "line_search_fn": line_search_fn}
+    fit, plain = valley(device, **options), valley(device, **options)
+    fit.optimizer.callback = lambda _: fit.x.detach().neg_().neg_() is None
+    fit.step()
+    plain.step()
+    assert fit.x.tolist() == plain.x.tolist()
+
+
+@pytest.mark.parametrize(
+    ("meddle", "message"),
+    [
+        (lambda fit: fit.x.detach().zero_() is None, "callback has changed the parameters"),
+        (lambda fit: fit.optimizer.reset(), r"reset\(\) cannot be called during a step"),
+    ],
+)
+def test_callback_cannot_meddle_with_a_step_that_goes_on(device, meddle, message):
+    fit, plain = valley(device, callback=lambda _: meddle(fit)), valley(device, max_iter=1)
+    with pytest.raises(RuntimeError, match=message):
+        fit.step()
+    plain.step()
+    assert fit.x.tolist() == plain.x.tolist()
+    fit.optimizer.reset()
+
+
 def test_callback_draws_fresh_random_numbers(device):
     draws = []
 

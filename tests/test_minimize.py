@@ -22,6 +22,10 @@ def total(batched):
     return rosenbrock if batched else lambda x: rosenbrock(x).sum()
 
 
+def pulled_together(x):
+    return ((x - torch.arange(len(x))[:, None]).square() + (x - x.mean(0)).square()).sum(1)
+
+
 def test_defaults_converge_and_leave_everything_else_alone(device):
     weight = torch.ones((), device=device, requires_grad=True)
     x0 = torch.tensor([-1.2, 1] * 20, device=device, requires_grad=True)
@@ -37,7 +41,7 @@ def test_batch_takes_the_evaluations_of_its_slowest_problem(device):
     x0, calls = starts(device, 64, 2), []
     result = toc.minimize(lambda x: (calls.append(0), rosenbrock(x))[1], x0, batched=True)
     torch.testing.assert_close(result.x, torch.ones_like(x0), atol=1e-5, rtol=0)
-    assert len(calls) - 1 == result.evaluations.max() < 55
+    assert len(calls) - 2 == result.evaluations.max() < 55
     assert repr(result).startswith("Result(converged=64 of 64, status=(")
 
 
@@ -246,6 +250,7 @@ def test_progress_bar(device, batched, capsys):
         (lambda x: x.sum() * math.nan, {}, "minimize: .* NaN or infinite at the starting point"),
         (lambda x: rosenbrock(x + x.mean(0)), {"batched": True}, "fn mixes the rows"),
         (lambda x: x[:2].square().sum(0).repeat(2), {"batched": True}, "fn mixes the rows"),
+        (pulled_together, {"x0": torch.zeros(6, 1), "batched": True}, "fn mixes the rows"),
         (rosenbrock, {"batched": True, "callback": lambda r: r.loss < 1}, "must return one bool"),
         (None, {}, "fn must be callable"),
         (torch.sum, {"callback": 1}, "callback must be callable"),

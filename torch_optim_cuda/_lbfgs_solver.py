@@ -1,6 +1,6 @@
 """The tensors of an L-BFGS problem or a batch, and the calls that advance its state machine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -102,6 +102,12 @@ def shapes(length: int, capacities: Sequence[int], batch: Sequence[int] = ()) ->
         "gram": (*batch, 2, capacity, capacity),
         "scales": (*batch, capacity, 2),
     }
+
+
+def _would_keep(write: Callable[[Sequence[Tensor]], None], params: Sequence[Tensor]) -> bool:
+    written = [torch.empty_like(param) for param in params]
+    write(written)
+    return all(map(torch.equal, written, params))
 
 
 class Solver:
@@ -232,10 +238,10 @@ class Solver:
         points = flat_reals(rows).view(len(rows), -1)
         self.tensors["vectors"][:, _POINT, : points.shape[1]] = points
 
-    def copy_accepted(self, out: Tensor) -> None:
+    def copy_accepted(self, out: Sequence[Tensor]) -> None:
         """Writes the last accepted point, and leaves the search where it is."""
         step = self.field("step").clone()
-        self.retreat([out])
+        self.retreat(out)
         self.field("step").copy_(step)
 
     def retreat(self, params: Sequence[Tensor]) -> None:
@@ -245,11 +251,10 @@ class Solver:
 
     def stands_at_unseen_point(self, params: Sequence[Tensor]) -> bool:
         """Whether the parameters are still where a fixed step put them without an evaluation."""
-        if self.report().pending != _UNSEEN:
-            return False
-        intended = [torch.empty_like(param) for param in params]
-        self.move(intended)
-        return all(map(torch.equal, intended, params))
+        return self.report().pending == _UNSEEN and _would_keep(self.move, params)
+
+    def stands_at_accepted(self, params: Sequence[Tensor]) -> bool:
+        return _would_keep(self.copy_accepted, params)
 
     def add_pair(self, step: Tensor, change: Tensor) -> None:
         """Before the first evaluation."""

@@ -52,7 +52,7 @@ class BatchRun(Run):
         """While some problems have accepted their trial, others are in the middle of a search."""
         points = self._params[0].detach().clone()
         if self._callback is not None:
-            self._solver.copy_accepted(points)
+            self._solver.copy_accepted([points])
         return points
 
     def _loss_of(self, returned: Any) -> Loss:

@@ -94,6 +94,8 @@ def minimize(
             run.enter(objective)
             captured = run.capture(objective, recorder) if recorder and run.running else None
             run.finish(objective, captured)
+            if batched:  # A coupling may have had no gradient at the start, as among equal rows.
+                objective.require_independence()
         return _with_own_point(run.result())
 
 

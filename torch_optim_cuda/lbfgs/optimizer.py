@@ -71,6 +71,7 @@ class LBFGS(FusedOptimizer):
     result: Result | None = None
     """Of the last step, or None if there was none or it raised."""
     process_group: Any = "auto"
+    _stepping = False
     _captured: Captured | None = None
     _recorder: graph.Recorder | None = None
 
@@ -144,6 +145,10 @@ class LBFGS(FusedOptimizer):
 
     def reset(self) -> None:
         """Drops the history and frees its memory, as after a change of the problem."""
+        if self._stepping:
+            raise RuntimeError(
+                "LBFGS: reset() cannot be called during a step. Let the callback return True first."
+            )
         for entry in filter(None, map(self.state.get, self._params())):
             for name in entry.keys() - state.COUNTS:
                 del entry[name]
@@ -181,6 +186,7 @@ class LBFGS(FusedOptimizer):
         standing = weak_gradients(params)
         self.result = None
         try:
+            self._stepping = True
             with self._recording(group, params[0].device) as recorder:
                 loss = run.enter(closure, audited=entry["func_evals"] == 0)
                 entered = weak_gradients(params)
@@ -195,6 +201,7 @@ class LBFGS(FusedOptimizer):
             run.abort()
             raise
         finally:
+            self._stepping = False
             torch.clear_autocast_cache()
             # Autograd hears nothing of what a replay has written, or of a write to a shard.
             if group["cuda_graph"] or team is not None:

@@ -170,21 +170,39 @@ class Run:
             report = self._note(self._solver.report())
             if self._callback is not None:
                 before, iterations = iterations, self._iterations(report)
-                if iterations > before and self._wants_to_stop(self._callback) and self.running:
-                    self._status = "stopped_by_callback"
-                    self._solver.set_fields(step=0)
-                self._solver.move(self._shards)
+                if iterations <= before or self._moves_after(self._callback):
+                    self._solver.move(self._shards)
         self._resume_random_stream()
+
+    def _moves_after(self, callback: Callback) -> bool:
+        """Where the step ends, what the callback has written to the parameters stays."""
+        versions = self._versions()
+        stops = self._wants_to_stop(callback)
+        edited = versions != self._versions() and not self._solver.stands_at_accepted(self._shards)
+        if self._team is not None:
+            stops, edited = map(bool, self._team.ranks.totals([stops, edited]))
+        if stops and self.running:
+            self._status = "stopped_by_callback"
+            self._solver.set_fields(step=0)
+            return False
+        if edited and self.running:
+            raise RuntimeError(
+                f"{self._owner}: the callback has changed the parameters in the middle of a step. "
+                "Return True to end the step with them, or keep them in a range with `bounds`."
+            )
+        return not edited
+
+    def _versions(self) -> list[int]:
+        return [param._version for param in self._params if param.requires_grad]
 
     def _wants_to_stop(self, callback: Callback) -> bool:
         self._resume_random_stream()
         try:
-            stops = bool(callback(self.result()))
+            return bool(callback(self.result()))
         except StopIteration:
-            stops = True
+            return True
         finally:
             self._after_callback = self._random_state and self._random_state.now()
-        return stops if self._team is None else self._team.ranks.any(stops)
 
     def _resume_random_stream(self) -> None:
         """The closure repeats its draws, but the callback and what follows the step must not."""
