@@ -50,6 +50,11 @@ class RowAccess {
   // Brings the parameters and gradients to their places, and any compensations to the moves'.
   __device__ __forceinline__ void stage_chunk(int64_t chunk, bool with_grads) {
     seek(chunk);
+    // Few narrow copies can be in flight, for want of L1 cache. Teams and halves lose by this.
+    if (!kIs16Bit<T> && !wide_ && gridDim.y == 1) {
+      prefetch(Rows::kParam);
+      prefetch(Rows::kGrad);
+    }
     stage(Rows::kParam, &staged_params(0));
     if (with_grads) stage(Rows::kGrad, &staged_grads(0));
     if constexpr (kIs16Bit<T>) stage(Rows::kCompensation, &moves(0));

@@ -41,9 +41,18 @@ struct Cursor {
 
   template <class Function>
   __device__ __forceinline__ void for_each_element(const Function& function) const {
-    for_each_slot([&](int i) {
-      if (i < left) function(i, (*this)[i]);
-    });
+    // The kernel is bound by its instructions, and a whole pack needs no tests and no products.
+    if (left >= kRowPack) {
+      Value* element = data;
+      for_each_slot([&](int i) {
+        function(i, *element);
+        element += step;
+      });
+    } else {
+      for_each_slot([&](int i) {
+        if (i < left) function(i, (*this)[i]);
+      });
+    }
   }
 };
 

@@ -32,6 +32,7 @@ inline constexpr int kLargeItemBytes = 64 << 10;
 inline constexpr int kMostShortLength = 32;
 inline constexpr int kShortStrips = 8;  // For each block. At length 2: 1.65, against 1.79 with 2.
 // A team that reads single elements needs some L1 cache. At 12,001: 1.56, against 1.66 with 64 KB.
+// Interleaved rows do better with all of it. At 8,192: 1.84, against 1.97.
 inline constexpr int kNarrowItemBytes = 56 << 10;
 // A larger team waits too long for its slowest member. With 128: 2.2, against 2.0 read twice.
 inline constexpr int kMostResidentTeam = 64;
@@ -129,7 +130,7 @@ RowPlan plan_rows(const Task<Rows>& task, const Dim<Rows::kCount>* dims, const C
   int64_t chunks = 1;
   if (lane_packs * kBytesPerPack > kSmallItemBytes) {
     auto [item_bytes, resident_blocks] = capacity();
-    if (!wide && lane_packs * kBytesPerPack > item_bytes) {
+    if (!wide && columns == 1 && lane_packs * kBytesPerPack > item_bytes) {
       item_bytes = std::min(item_bytes, kNarrowItemBytes);
     }
     chunks = ceil_div(lane_packs, item_bytes / kBytesPerPack);
