@@ -165,6 +165,20 @@ def test_heads_that_take_turns_are_all_measured(device, heads, update_each):
     assert sum(measurements) < 40
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_heads_that_keep_zeroed_gradients_are_all_measured(device, exact):
+    params = make_params(device, shapes=[(3,)] * 2)
+    optimizer = toc.AdaHessian(params, update_each=2)
+    for head in params * 6:
+        optimizer.zero_grad(set_to_none=False)
+        if exact:
+            head.square().sum().backward(create_graph=optimizer.needs_curvature)
+        else:
+            optimizer.accumulate(lambda head=head: head.square().sum().backward())
+        optimizer.step()
+    assert all(optimizer.state[head]["exp_hessian_diag_sq"].min() > 1e-3 for head in params)
+
+
 class OnceTanh(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -195,6 +209,21 @@ def test_exact_curvature_refuses_what_autograd_gets_wrong(device, cause):
     with pytest.raises(RuntimeError, match=f"{cause}.* wrong curvature"):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+def test_exact_curvature_does_not_mind_them_around_other_parameters(device):
+    (model, x, y), critic = regression(device), nn.Linear(2, 2).to(device, torch.float64)
+    found = []
+    for plain in (True, False):
+        if not plain:
+            nn.utils.parametrizations.weight_norm(critic)
+        optimizer = toc.AdaHessian(model[2].parameters(), lr=0)
+        optimizer.zero_grad()
+        hidden = model[:2](x) if plain else UNSOUND["use_reentrant"](model, x)
+        mse_loss(critic(model[2](hidden)), y).backward(create_graph=True)
+        optimizer.step()
+        found.append(snapshot(optimizer))
+    torch.testing.assert_close(*found)
 
 
 def test_weight_norm_still_needs_that_refusal(device):

@@ -63,7 +63,7 @@ def test_pickle_writes_each_state_tensor_once(case, device):
     for clone in (copy.deepcopy, through_file, lambda value: pickle.loads(pickle.dumps(value))):
         for name, value in clone(saved["state"][7]).items():
             assert_same(value.to(device), saved["state"][7][name])
-            assert (value.untyped_storage().nbytes(), vars(value)) == (value.nbytes, {})
+            assert value.untyped_storage().nbytes() == value.nbytes
 
 
 @every_optimizer
@@ -71,11 +71,14 @@ def test_state_stays_in_shared_memory(case):
     twins = Twins(case, make_params("cpu"))
     twins.step()
     state = twins.optimizer.state[twins.params[0].share_memory_()]
+    earlier, expected = twins.optimizer.state_dict()["state"], snapshot(twins.optimizer)[1]
     for value in state.values():
         value.share_memory_()
     twins.step()
     twins.check()
     assert all(value.is_shared() for value in state.values())
+    assert_same(earlier, expected)
+    assert_same(twins.optimizer.state_dict()["state"][0], state)
 
 
 @every_launcher

@@ -52,6 +52,11 @@ def test_tied_unused_and_frozen_parameters(device):
     assert torch.cat(found).tolist() == pytest.approx([3, 0, 0, 3], rel=1e-3)
 
 
+def test_named_parameters_are_refused():
+    with pytest.raises(TypeError, match="parameter 0 is a tuple, not a tensor"):
+        toc.hessian_diagonal(lambda: None, nn.Linear(1, 1).named_parameters())
+
+
 def test_unseeded_calls_differ_and_leave_the_random_stream(device):
     model, x, y = regression(device)
     closure = closure_for(model, lambda: mse_loss(model(x), y))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import re
 import warnings
 from argparse import Namespace
@@ -104,6 +105,7 @@ def test_other_forms_resume_bit_for_bit(form, method, device, count, tmp_path):
     else:
         resumed.load_state_dict(model.state_dict())
         second.load_state_dict(through_file(copy.deepcopy(first.state_dict()), device))
+        assert len(pickle.loads(pickle.dumps(second)).state) == len(second.state)
     for pair in ((model, first), (resumed, second)):
         train(*pair, device, range(2, 4))
     assert_same_weights(resumed, model, 0)

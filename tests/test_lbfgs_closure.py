@@ -66,10 +66,13 @@ def test_callback_sees_each_iterate_and_can_stop(device):
 
 @pytest.mark.parametrize("line_search_fn", ["strong_wolfe", None])
 @pytest.mark.parametrize("max_iter", [3, 20])
-def test_callback_that_ends_the_step_may_leave_other_weights(device, line_search_fn, max_iter):
+@pytest.mark.parametrize("unseen", [False, True])
+def test_callback_that_ends_the_step_may_leave_other_weights(
+    device, line_search_fn, max_iter, unseen
+):
     def restore_best(result):
         if result.iterations == 3:
-            fit.x.detach().fill_(0.5)
+            (fit.x.data if unseen else fit.x.detach()).fill_(0.5)
         return result.iterations == 3
 
     options = {"line_search_fn": line_search_fn, "max_iter": max_iter, "max_eval": 50}

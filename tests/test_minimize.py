@@ -37,11 +37,20 @@ def test_defaults_converge_and_leave_everything_else_alone(device):
     assert repr(result).startswith(f"Result(converged=True, status='{result.status}', loss=")
 
 
+@pytest.mark.parametrize("row", [0, 1, 2, 50, -1])
+def test_losses_that_read_another_row_are_refused(device, row):
+    for other in (lambda x: x[row], lambda x: x.roll(row + 2, 0)):
+        with pytest.raises(ValueError, match="fn mixes the rows"):
+            toc.minimize(
+                lambda x, f=other: rosenbrock(x + f(x)), starts(device, 99, 2), batched=True
+            )
+
+
 def test_batch_takes_the_evaluations_of_its_slowest_problem(device):
     x0, calls = starts(device, 64, 2), []
     result = toc.minimize(lambda x: (calls.append(0), rosenbrock(x))[1], x0, batched=True)
     torch.testing.assert_close(result.x, torch.ones_like(x0), atol=1e-5, rtol=0)
-    assert len(calls) - 2 == result.evaluations.max() < 55
+    assert len(calls) - 3 == result.evaluations.max() < 55
     assert repr(result).startswith("Result(converged=64 of 64, status=(")
 
 

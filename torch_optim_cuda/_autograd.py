@@ -8,9 +8,14 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 
-def graph_nodes(*results: object) -> Iterator[Any]:
-    """Each autograd node once. A result that is detached, or no tensor, has none."""
-    waiting: list[Any] = [getattr(result, "grad_fn", None) for result in results]
+def graph_nodes(loss: object) -> Iterator[Any]:
+    """A loss that is detached, or no tensor, has none."""
+    return nodes_from(getattr(loss, "grad_fn", None))
+
+
+def nodes_from(*roots: Any) -> Iterator[Any]:
+    """Each autograd node once."""
+    waiting = list(roots)
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:

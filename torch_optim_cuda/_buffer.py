@@ -1,32 +1,33 @@
-"""Views of a flat buffer that are saved and copied without the rest of it.
+"""A flat buffer of state, whose parts can be saved without the rest of it.
 
-Left alone, `pickle` writes a whole storage for each view, so a checkpoint would grow with the
-square of the number of parameters. A subclass could say this too, but users expect plain tensors.
+`pickle` writes a whole storage for each view, so a checkpoint of views would grow with the square
+of the number of parameters.
 """
 
-import weakref
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 
-def _alone(view: Tensor) -> Tensor:
-    """The same memory, in a storage that holds nothing else."""
-    if view.is_meta or view.numel() == 0:
-        return view.clone()
+def _on_own_storage(view: Tensor, source: UntypedStorage) -> Tensor:
+    """The same memory, which `source` holds, through a storage that spans nothing else."""
+    if source.device.type == "meta":
+        return view
     span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-    begin = view.storage_offset() * view.itemsize
-    storage = view.untyped_storage()[begin : begin + span * view.itemsize]
-    alone = torch.empty(0, dtype=view.dtype, device=view.device)
-    return alone.set_(storage, 0, view.shape, view.stride())
+    begin = int(view.storage_offset())
+    end = begin + span if view.numel() else begin
+    storage = source[begin * view.itemsize : end * view.itemsize]
+    own = torch.empty(0, dtype=view.dtype, device=view.device)
+    return own.set_(storage, 0, view.shape, view.stride())
 
 
-def kept_apart(view: Tensor) -> Tensor:
-    # A strong reference would keep the buffer until the next garbage collection.
-    own: Any = weakref.ref(view)
-    vars(view).update(
-        __reduce_ex__=lambda protocol: _alone(own()).__reduce_ex__(protocol),
-        __deepcopy__=lambda _: own().clone(),
-    )
-    return view
+class Buffer:
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        zeros = torch.zeros(size, dtype=dtype, device=device)
+        # Out of the user's reach, since `share_memory_` would free it under the saved parts.
+        self._origin = zeros.untyped_storage()
+        self.flat = _on_own_storage(zeros, self._origin)
+        self.storage = self.flat.untyped_storage()
+
+    def part(self, view: Tensor) -> Tensor:
+        has_moved = self.storage.device.type == "cpu" and self.storage.is_shared()
+        return _on_own_storage(view, self.storage if has_moved else self._origin)

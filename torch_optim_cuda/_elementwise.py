@@ -1,6 +1,7 @@
 """The base of the optimizers that update each element by itself, from packed state."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache
 from operator import itemgetter
@@ -12,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from ._batch import Batch, batch_of, split_crossing
 from ._distributed import checkpoint
-from ._distributed.shards import local, part, savable
+from ._distributed.shards import local, part
 from ._optimizer import FusedOptimizer, Group, PerParam, State, all_params
 from ._options import check_options
 from ._pack import StateNames
@@ -60,17 +61,17 @@ class ElementwiseOptimizer(FusedOptimizer):
         super().__init__(params, defaults)
         self._store = self._store_type(self._name, self._state_names)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = defaultdict(dict, self._store.savable(self.state))
+        return super().__getstate__() | {"state": state}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._store = self._store_type(self._name, self._state_names)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        if self._store.has_shards:
-            for key, entry in saved["state"].items():
-                if isinstance(entry, dict):  # Hooks add others.
-                    saved["state"][key] = {name: savable(value) for name, value in entry.items()}
-        return saved
+        return saved | {"state": self._store.savable(saved["state"])}
 
     def _adopt(self, state: State, groups: list[Group]) -> Callable[[], None]:
         store = self._store_type(self._name, self._state_names)

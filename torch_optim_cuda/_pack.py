@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._buffer import Buffer
 from ._distributed.shards import Parts, is_sharded, local, part, wrapped
 from ._tensors import STATE_DTYPE
-from ._views import kept_apart
 
 COMPENSATION = "compensation"
 # Slots begin at multiples of this many elements, so that no two share a 128-byte cache line.
@@ -74,18 +74,16 @@ class Pack:
         width = max(map(len, rows))
         self.layout = torch.tensor([row + [0] * (width - len(row)) for row in rows], device="cpu")
 
-        self.buffers: dict[str, list[Tensor]] = {COMPENSATION: []}
-        self.entries: list[dict[str, Tensor]] = [{} for _ in params]
-        for name in names.counters:
-            buffer = torch.zeros(len(params), dtype=torch.float32, device=device)
-            self.buffers[name] = [buffer]
-            for row, entry in enumerate(self.entries):
-                entry[name] = kept_apart(buffer[row])
-        for name in moments:
-            buffer = torch.zeros(size, dtype=dtype, device=device)
-            self.buffers[name] = [buffer]
-            for entry, param, slot in zip(self.entries, params, slots, strict=True):
-                entry[name] = wrapped(kept_apart(buffer.as_strided(*slot)), param)
+        memory = {name: Buffer(len(params), torch.float32, device) for name in names.counters}
+        memory |= {name: Buffer(size, dtype, device) for name in moments}
+        self.memory = list(memory.values())
+        self.buffers = {name: [own.flat] for name, own in memory.items()}
+        self.buffers.setdefault(COMPENSATION, [])
+        self.entries = [
+            {name: memory[name].flat[row] for name in names.counters}
+            | {name: wrapped(memory[name].flat.as_strided(*slot), param) for name in moments}
+            for row, (param, slot) in enumerate(zip(params, slots, strict=True))
+        ]
 
         with torch.no_grad():
             for entry, values in zip(self.entries, initial, strict=True):
@@ -93,7 +91,6 @@ class Pack:
                     view, value = local(entry[name]), part(values[name], entry[name])
                     view.copy_(torch.as_tensor(value).reshape(view.shape))
         self._places = self._current_places()
-        self.storages = [self.buffers[name][0].untyped_storage() for name in self.entries[0]]
 
     def _current_places(self) -> list[tuple[int, int]]:
         """Not addresses, since `share_memory_` moves a buffer together with its views."""

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._distributed.shards import sharding_of
+from ._buffer import Buffer
+from ._distributed.shards import local, sharding_of, wrapped
 from ._optimizer import Group, State, all_params
 from ._pack import COMPENSATION, Pack, StateNames, form_of
 from ._tensors import first_positions, require_state_can_start
@@ -62,13 +63,13 @@ class Store:
         self.owner = owner
         self.names = names
         self.placed: list[Placed] = []
-        self.params: list[Tensor] = []
-        """Those that have state."""
+        self.positions: set[int] = set()
+        """Of the parameters that have state."""
         self._packed: list[Tensor] = []  # Without DTensors, whose shards each step reads anew.
         self._empty: list[Tensor] = []  # Of those, the ones whose address shows no cast.
         self.has_shards = False
         self._stateless: list[Tensor] = []
-        self._storages: list[int] = []
+        self._buffers: dict[int, Buffer] = {}  # By their storages.
         self._objects: list[object] = []
         self._numbers: list[int] | None = None
 
@@ -84,7 +85,7 @@ class Store:
         """
         params = all_params(groups)
         numbers: list[Any] = [len(group["params"]) for group in groups]
-        numbers += map(torch._C._storage_Use_Count, self._storages)
+        numbers += map(torch._C._storage_Use_Count, self._buffers)
         numbers += map(Tensor.data_ptr, self._packed)
         numbers += map(form_of, self._empty)
         return [*params, *state, *gc.get_referents(*state.values())], numbers
@@ -150,13 +151,29 @@ class Store:
             for pack, positions in sorted(intact + fresh, key=lambda item: -len(item[1]))
         ]
         packs = [pack for pack, _, _ in self.placed]
-        self.params = [param for pack in packs for param in pack.params]
+        self.positions = {i for placed in self.placed for i in placed.positions}
         self._packed = [param for pack in packs if not pack.sharded for param in pack.params]
         self._empty = [param for param in self._packed if param.numel() == 0]
         self.has_shards = any(pack.sharded for pack in packs)
         self._stateless = stateless
-        self._storages = [s._cdata for pack in packs for s in pack.storages]
+        self._buffers = {own.storage._cdata: own for pack in packs for own in pack.memory}
         self._objects, self._numbers = self._observe(state, groups)
+
+    def savable(self, state: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The same state in the same memory, with no tensor that shows a whole buffer."""
+
+        def apart(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.layout != torch.strided:
+                return value
+            buffer = self._buffers.get(local(value).untyped_storage()._cdata)
+            return value if buffer is None else wrapped(buffer.part(local(value)), value)
+
+        return {
+            key: {name: apart(value) for name, value in entry.items()}
+            if isinstance(entry, dict)  # Hooks add others.
+            else entry
+            for key, entry in state.items()
+        }
 
     def _pack(self, names: StateNames, params: list[Tensor], state: State) -> Pack:
         require_state_can_start(self.owner)

@@ -34,6 +34,10 @@ def check_parameters(owner: str, params: Sequence[Tensor]) -> None:
     by_device = defaultdict(list)
     for position in first_positions(params):
         param = params[position]
+        if not isinstance(param, Tensor):
+            raise TypeError(
+                f"{owner}: parameter {position} is a {type(param).__name__}, not a tensor"
+            )
         if param.dtype not in STATE_DTYPE:
             raise TypeError(
                 f"{owner}: parameter {position} has dtype {param.dtype}, but must be float32, "

@@ -190,7 +190,7 @@ class AdaHessian(ElementwiseOptimizer):
             self._estimator.discard()
             return loss
         self._update(lambda batch: _apply(batch, curvature), curvature.values)
-        self._estimator.advance(self.param_groups, curvature, self._store.params)
+        self._estimator.advance(self.param_groups, curvature, self._store.positions)
         return loss
 
     def _crosses_shards(self, param: Tensor, value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Supplies AdaHessian with curvature: when it is due, from which source, and with which probe."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from .._distributed.wrappers import Wrappers
 from .._optimizer import Closure, Group, PerParam, all_params, evaluate
 from .._tensors import STATE_DTYPE, is_capturing
 from .._trainers import CURVATURE_HINT
-from .exact import GraphCheck, exact_curvature
+from .exact import exact_curvature, require_second_derivatives
 from .finite_difference import FiniteDifference, Grads, automatic_delta
 from .probe import Probe
 
@@ -33,6 +33,8 @@ class Curvature(NamedTuple):
     """Whether a probe was spent on it."""
     unsubtracted: Probe | None = None
     """Given if `values` are still the perturbed gradients, for the kernel to subtract."""
+    missed: Sequence[int] = ()
+    """The positions of trainable parameters that the probe did not reach."""
 
 
 class _Accumulated:
@@ -60,12 +62,14 @@ class _Accumulated:
         return not (grads and Ranks.of(grads).any(any(local(grad).any() for grad in grads)))
 
 
-def _completed(values: Grads, params: list[Tensor]) -> Grads:
+def _probed(values: Grads, params: list[Tensor], unsubtracted: Probe | None = None) -> Curvature:
     """Gives zero curvature to a gradient that has none."""
-    return [
+    missed = [i for i, value in enumerate(values) if value is None and params[i].requires_grad]
+    completed = [
         torch.zeros_like(param) if value is None and param.grad is not None else value
         for param, value in zip(params, values, strict=True)
     ]
+    return Curvature(completed, True, unsubtracted, missed)
 
 
 class Estimator:
@@ -76,7 +80,6 @@ class Estimator:
         self._owner = owner
         self._finite_difference = FiniteDifference(owner, buffers)
         self._hand_averaging = HandAveraging()
-        self._graph_check = GraphCheck(owner)
         self.resume(0, 0)
 
     def resume(self, probes_drawn: int, steps_in_cycle: int) -> None:
@@ -162,7 +165,7 @@ class Estimator:
             values, unsubtracted = measurement.perturbed, probe
         else:
             values, unsubtracted = measurement.add_to([None] * len(probe.params)), None
-        return measurement.loss, Curvature(_completed(values, probe.params), True, unsubtracted)
+        return measurement.loss, _probed(values, probe.params, unsubtracted)
 
     def collect(self, groups: list[Group], scaled: bool) -> Curvature:
         """The curvature that `accumulate` or `backward(create_graph=True)` has prepared."""
@@ -170,7 +173,7 @@ class Estimator:
             return self._from_graph(groups, scaled)
         if self._accumulated.sums is None:
             return Curvature(None)
-        return Curvature(_completed(self._accumulated.sums, all_params(groups)), probed=True)
+        return _probed(self._accumulated.sums, all_params(groups))
 
     @_disable_dynamo
     def _from_graph(self, groups: list[Group], scaled: bool) -> Curvature:
@@ -197,6 +200,7 @@ class Estimator:
                 "  loss.backward(create_graph=True); optimizer.step()\n"
                 "  loss.backward(); optimizer.step(hessian=[one tensor for each parameter])\n"
                 "After accumulate, gradients that have been replaced have lost their curvature.\n"
+                "Reentrant checkpoints and once_differentiable functions keep no graph.\n"
                 + CURVATURE_HINT
             )
         if self._hand_averaging.is_noticed(params):
@@ -205,22 +209,22 @@ class Estimator:
                 "backward(create_graph=True), but exact curvature would stay each rank's own. Call "
                 "step(closure), and average with DDP or in a post-accumulate-grad hook."
             )
-        self._graph_check.require_second_derivatives(params)
+        require_second_derivatives(self._owner, params)
         values = exact_curvature(self._probe(groups), scaled=scaled)
-        return Curvature(_completed(values, params), probed=True)
+        return _probed(values, params)
 
     def discard(self) -> None:
         self._accumulated = None
 
-    def advance(self, groups: list[Group], curvature: Curvature, trained: list[Tensor]) -> None:
-        """Counts a step that was taken. `trained` are the parameters that have ever taken one."""
+    def advance(self, groups: list[Group], curvature: Curvature, trained: set[int]) -> None:
+        """Counts a step. `trained` has the positions of the parameters that have ever taken one."""
         self._accumulated = None
         if curvature.probed:
             self._draw.add_(1)
         if (period := groups[0]["update_each"]) == 1:
             return
         self._steps_in_cycle.add_(1)
-        if curvature.probed and [p for p in trained if p.grad is None and p.requires_grad]:
+        if [position for position in curvature.missed if position in trained]:
             # Heads that take turns could miss every measurement. So some cycles are a step
             # shorter, in a pattern that never repeats.
             cycle = (self._steps_in_cycle // period).double()

@@ -1,42 +1,41 @@
 """Curvature from a second backward pass, through the graph of `backward(create_graph=True)`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .._autograd import graph_nodes
+from .._autograd import nodes_from
 from .probe import Probe
 
 # Under a loss scale chosen so that g just fits in float16, Hz would overflow. A probe as small as
 # a finite difference's does not, and a power of two changes no digit.
 _SCALED_PROBE_SIZE = 2.0**-10
 
-# Autograd nodes whose second derivative comes out wrong, without an error.
-_UNSOUND = {
-    "CheckpointFunctionBackward": "checkpointing with use_reentrant=True",
-    "torch::autograd::Error": "a function that is marked once_differentiable",
-    "WeightNormInterfaceBackward0": "torch's fused weight_norm",
-}
+
+def _fault_of(node: Any, params: list[Tensor]) -> str | None:
+    """What makes the second derivative wrong at this node, with no error from autograd."""
+    name = node.name()
+    if name == "torch::autograd::Error":
+        return "a function that is marked once_differentiable"
+    if name == "CheckpointFunctionBackward":
+        # The parameters inside it are not in the graph, but their gradients have none.
+        if any(param.grad is not None and not param.grad.requires_grad for param in params):
+            return "checkpointing with use_reentrant=True"
+    elif name == "WeightNormInterfaceBackward0":
+        leaves = {id(getattr(below, "variable", None)) for below in nodes_from(node)}
+        if leaves.intersection(map(id, params)):
+            return "torch's fused weight_norm"
+    return None
 
 
-class GraphCheck:
-    """Walks the gradients' graph whenever other parameters take part than have been checked."""
-
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
-        self._checked: set[tuple[int, bool]] = set()
-
-    def require_second_derivatives(self, params: list[Tensor]) -> None:
-        grads = {i: param.grad for i, param in enumerate(params) if param.grad is not None}
-        present = {(i, grad.requires_grad) for i, grad in grads.items()}
-        if present <= self._checked:
-            return
-        for node in graph_nodes(*grads.values()):
-            if cause := _UNSOUND.get(node.name()):
-                raise RuntimeError(
-                    f"{self._owner}: the model uses {cause}, for which a second backward pass "
-                    "gives wrong curvature. Call step(closure) or accumulate(closure) instead."
-                )
-        self._checked |= present
+def require_second_derivatives(owner: str, params: list[Tensor]) -> None:
+    for node in nodes_from(*(param.grad.grad_fn for param in params if param.grad is not None)):
+        if fault := _fault_of(node, params):
+            raise RuntimeError(
+                f"{owner}: the model uses {fault}, for which a second backward pass gives wrong "
+                "curvature. Call step(closure) or accumulate(closure) instead."
+            )
 
 
 def exact_curvature(probe: Probe, *, scaled: bool) -> list[Tensor | None]:

@@ -90,12 +90,13 @@ def minimize(
             graph.borrowed(x.device) if cuda_graph else nullcontext() as recorder,
         ):
             if batched:
-                objective.require_independence()
+                objective.require_independence(half=True)
+                objective.require_independence(half=False)
             run.enter(objective)
             captured = run.capture(objective, recorder) if recorder and run.running else None
             run.finish(objective, captured)
             if batched:  # A coupling may have had no gradient at the start, as among equal rows.
-                objective.require_independence()
+                objective.require_independence(half=True)
         return _with_own_point(run.result())
 
 

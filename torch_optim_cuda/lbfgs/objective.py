@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_GOLDEN = 0x9E3779B9  # 2³² / φ
+
 
 class Objective:
     """Leaves the gradient in `x.grad`, and none in any model that the function uses."""
@@ -48,12 +50,13 @@ class Objective:
             "operations, without detach(), item() or NumPy."
         )
 
-    def require_independence(self) -> None:
-        """Differentiates two losses in three, and sees that the other rows get no gradient."""
+    def require_independence(self, half: bool) -> None:
+        """Differentiates one half of the losses, and sees that the other rows get no gradient."""
         loss = self._loss()
-        weights = torch.ones_like(loss)
-        weights[1::3] = 0
-        if self._gradient(loss, weights)[1::3].nan_to_num(0, 0, 0).any():
+        # The halves have no period, which a shift of the rows could keep step with.
+        chosen = ((torch.arange(len(loss), device=loss.device) * _GOLDEN) & 2**31 == 0) == half
+        gradient = self._gradient(loss, chosen.to(loss.dtype)).nan_to_num(0, 0, 0)
+        if (gradient.reshape(len(loss), -1).any(1) & ~chosen.to(gradient.device)).any():
             raise ValueError(
                 "minimize: with batched=True each loss must depend on its own row of x alone, but "
                 "fn mixes the rows. Look for a broadcast or a reduction over the first dimension."

@@ -190,7 +190,7 @@ class Run:
                 f"{self._owner}: the callback has changed the parameters in the middle of a step. "
                 "Return True to end the step with them, or keep them in a range with `bounds`."
             )
-        return not edited
+        return not (stops or edited)
 
     def _versions(self) -> list[int]:
         return [param._version for param in self._params if param.requires_grad]
