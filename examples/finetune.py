@@ -59,7 +59,10 @@ def main(argv: list[str] | None = None) -> None:
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         tokens = tokenizer(text, verbose=False)["input_ids"]
         trained, held_out = split(tokens, options.length, options.held_out)
-        model = AutoModelForCausalLM.from_pretrained(options.model, attn_implementation="sdpa")
+        # By default a GPU run fetches kernels from the hub, and so fails offline.
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, attn_implementation="sdpa", use_kernels=False
+        )
         if options.length > (most := getattr(model.config, "max_position_embeddings", len(tokens))):
             raise ValueError(f"--length must be at most {most} for this model")
     except (OSError, ValueError) as error:
