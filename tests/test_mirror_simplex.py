@@ -93,7 +93,9 @@ def test_any_length_along_any_dimension(device, mirror_map, shape):
         # Each row has a size of step and a common offset of its own, so their searches differ.
         scales, offsets = torch.randn(2, *x.narrow(dim, 0, 1).shape, device=device)
         grad = torch.randn_like(x) * 10 ** (2 * scales.clamp(-3, 0.7) - 1) + offsets
-        assert_solves(mirror_map, x, grad, dim, step_once(mirror_map, x, grad, dim))
+        result = step_once(mirror_map, x, grad, dim)
+        # initcheck reports torch's own sums down long columns on a GPU.
+        assert_solves(mirror_map, x.cpu(), grad.cpu(), dim, result.cpu())
 
 
 @pytest.mark.cuda
