@@ -34,7 +34,10 @@ template <class Function>
 
 #endif
 
-// On large tensors a Xeon takes up to a fifth less time with it, and an EPYC up to a tenth more.
+inline constexpr int64_t kLineBytes = 64;
+
+// In the elementwise loops. On large tensors a Xeon takes up to a fifth less time with it, and an
+// EPYC up to a tenth more.
 inline bool gains_from_prefetch() {
 #ifdef __x86_64__
   return __builtin_cpu_is("intel");

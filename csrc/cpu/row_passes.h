@@ -169,11 +169,12 @@ class Passes {
   static Real higher(Real peak, Real key) { return key > peak ? key : peak; }
 
   // Calls `function(lane, i, x, move)` on the positions from `begin` to `end` of row `index`.
-  template <class Function>
+  template <bool kPrefetches = false, class Function>
   void walk_along(int index, int begin, int end, const Function& function) const {
     const int start = index * piece_.length;
     alignas(64) Real padded[2][kRowLanes];
     for (int first = start + begin; first < start + end; first += kRowLanes) {
+      if constexpr (kPrefetches) tile_.next.template fetch<Real>(first);
       const Real* weights = tile_.weights + first;
       const Real* moves = tile_.moves + first;
       if (const int left = start + end - first; left < kRowLanes) {
@@ -207,7 +208,7 @@ class Passes {
       Real weights[kRowLanes] = {};
       Real slopes[kRowLanes] = {};
       const int end = std::min(begin + kRun * kRowLanes, piece_.length);
-      walk_along(index, begin, end, [&](int lane, int i, Real x, Real move) {
+      walk_along</*kPrefetches=*/true>(index, begin, end, [&](int lane, int i, Real x, Real move) {
         const auto terms = solver.terms(row, {x, move}, peak);
         if constexpr (Solver::kOnePass) shares[i] = terms.weight;
         weights[lane] += terms.weight;

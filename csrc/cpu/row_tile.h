@@ -6,6 +6,7 @@
 #include "cpu/halves.h"
 #include "cpu/isa.h"
 #include "cpu/row_piece.h"
+#include "cpu/row_prefetch.h"
 #include "rules/elementary.h"
 
 namespace toc::cpu {
@@ -20,6 +21,7 @@ struct alignas(64) Tile {
   Real results[kLength];
   Real settled[kLength];
   Real spare[kLength];
+  RowPrefetcher next;
 
   // It is too large for the stack.
   static Tile& of_this_thread() {
@@ -32,6 +34,7 @@ struct alignas(64) Tile {
 template <class Storage, class Options, class Real>
 void load_tile(const Options& options, const Piece& piece, bool first, Tile<Real>& tile) {
   using T = Storage::Stored;
+  tile.next.template aim<T>(piece);
   vectorised([&] {
     const Storage storage(options, static_cast<Real>(piece.task->per_tensor.size));
     const int count = piece.size();

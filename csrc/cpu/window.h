@@ -14,7 +14,6 @@ inline constexpr int kChunk = 512;
 // With prefetching they are shorter, so as to ask for no more lines than can be under way at once.
 inline constexpr int kPrefetchedChunk = 128;
 inline constexpr int64_t kLeastPrefetched = 1 << 14;
-inline constexpr int64_t kLineBytes = 64;
 
 // An operand whose memory follows the walk is used in place. Any other goes through a buffer.
 template <class Rule, size_t kOperand>
