@@ -4,11 +4,21 @@
 
 namespace toc::cpu {
 
-// One running total for each vector lane, which fixes the order of the sums on any processor.
+// One running total for each vector lane fixes the order of the sums on any processor.
+inline constexpr int kLanes = 16;
+
+template <class Real, class Merge>
+Real fold(const Real (&lanes)[kLanes], const Merge& merge) {
+  Real quarter[4];
+#pragma omp simd
+  for (int i = 0; i < 4; ++i) {
+    quarter[i] = merge(merge(lanes[i], lanes[i + 4]), merge(lanes[i + 8], lanes[i + 12]));
+  }
+  return merge(merge(quarter[0], quarter[2]), merge(quarter[1], quarter[3]));
+}
+
 template <class Rule>
 struct Lanes {
-  static constexpr int kCount = 16;
-
   struct Totals {
     Lanes& lanes;
     int lane;
@@ -19,7 +29,7 @@ struct Lanes {
     }
   };
 
-  double values[Rule::kTotals][kCount] = {};
+  double values[Rule::kTotals][kLanes] = {};
 };
 
 }  // namespace toc::cpu

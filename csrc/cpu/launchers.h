@@ -42,7 +42,7 @@ template <class Rule>
 void reduce_elements(const Context& context, const typename Rule::Options& options,
                      const Batch<Rule>& batch, Partials& partials) {
   using Totals = cpu::Lanes<Rule>::Totals;
-  constexpr int kLanes = cpu::Lanes<Rule>::kCount;
+  using cpu::kLanes;
   const cpu::Shares shares(batch);
   Vector<std::array<double, Rule::kTotals>> of_share(shares.count());
   cpu::for_each_share<!Rule::kIsRare>(context, shares.count(), [&](int64_t share) {

@@ -1,16 +1,19 @@
 #include "launch/lbfgs.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "cpu/halves.h"
+#include "cpu/lanes.h"
 #include "cpu/threads.h"
 
 namespace toc::lbfgs {
 namespace {
 
-// Columns at a time: runs long enough for the prefetcher, whose gradient still stays in the cache.
-constexpr int kColumns = 4096;
-constexpr int64_t kLeastShare = 1024;
+using cpu::kLanes;
+
+// Columns at a time, so that their gradient stays in the L1 cache.
+constexpr int kColumns = 1024;
 // The columns are cut into at most so many shares, whatever the number of threads.
 constexpr int64_t kMostShares = 256;
 
@@ -48,7 +51,7 @@ class Passes {
         vectors_(problem.vectors),
         machine_(*vectors_.machine),
         latest_(index_of(machine_.latest, 1)),
-        share_(ceil_div(ceil_div(vectors_.length, kMostShares), kLeastShare) * kLeastShare),
+        share_(ceil_div(ceil_div(vectors_.length, kMostShares), kColumns) * kColumns),
         shares_(ceil_div(vectors_.length, share_)) {}
 
   void multiply(const Allocate& allocate) const {
@@ -101,6 +104,33 @@ class Passes {
     cpu::for_each_share(context_, shares_, run_share);
   }
 
+  // Calls `function(lane, i, s, y)` on a block of a pair. Meanwhile it fetches the next pair's,
+  // which the processor cannot foresee.
+  template <class Function>
+  void walk_pair(int age, int64_t first, int width, const Function& function) const {
+    const int64_t length = vectors_.length;
+    const Stored* run = pair(age) + first;
+    const Stored* next = width >= kLanes && age + 1 < pair_count() ? pair(age + 1) + first : run;
+    const auto walk = [&](int at, int size, auto* s, auto* y) {
+      const auto visit = [&](int i, int lanes) {
+#pragma omp simd
+        for (int lane = 0; lane < lanes; ++lane) {
+          function(lane, at + i + lane, widen(s[i + lane]), widen(y[i + lane]));
+        }
+      };
+      int i = 0;
+      for (; i + kLanes <= size; i += kLanes) {
+        for (size_t lane = 0; lane < kLanes; lane += cpu::kLineBytes / sizeof(Stored)) {
+          __builtin_prefetch(next + at + i + lane);
+          __builtin_prefetch(next + length + at + i + lane);
+        }
+        visit(i, kLanes);
+      }
+      for (; i < size; i += kPaddingInBatch) visit(i, kPaddingInBatch);
+    };
+    cpu::for_each_run(width, walk, run, run + length);
+  }
+
   void store_pair(int64_t first, int width) const {
     for (const VectorIndex index : {kPoint, kGradient}) {
       const Real* latest = vectors_.get(latest_, index) + first;
@@ -128,25 +158,20 @@ class Passes {
       y_new[i] = widen(to_history<Stored>(gradient[i], previous[i], inverse_scale));
     }
     for (int age = 0; age < count; ++age, products += kProductCount) {
-      const Stored* run = pair(age) + first;
-      const auto add = [&](int at, int size, auto* s, auto* y) {
-        double sg = 0;
-        double yg = 0;
-        double sy = 0;
-        double yy = 0;
-#pragma omp simd reduction(+ : sg, yg, sy, yy)
-        for (int i = 0; i < size; ++i) {
-          sg += widen(s[i]) * g[at + i];
-          yg += widen(y[i]) * g[at + i];
-          sy += widen(s[i]) * y_new[at + i];
-          yy += widen(y[i]) * y_new[at + i];
-        }
-        products[kSg] += sg;
-        products[kYg] += yg;
-        products[kSyNew] += sy;
-        products[kYyNew] += yy;
-      };
-      cpu::for_each_run(width, add, run, run + vectors_.length);
+      double sg[kLanes] = {};
+      double yg[kLanes] = {};
+      double sy[kLanes] = {};
+      double yy[kLanes] = {};
+      walk_pair(age, first, width, [&](int lane, int i, double s, double y) {
+        sg[lane] += s * g[i];
+        yg[lane] += y * g[i];
+        sy[lane] += s * y_new[i];
+        yy[lane] += y * y_new[i];
+      });
+      products[kSg] += cpu::fold(sg, std::plus());
+      products[kYg] += cpu::fold(yg, std::plus());
+      products[kSyNew] += cpu::fold(sy, std::plus());
+      products[kYyNew] += cpu::fold(yy, std::plus());
     }
   }
 
@@ -157,13 +182,10 @@ class Passes {
 #pragma omp simd
     for (int i = 0; i < width; ++i) sum[i] = -gamma * gradient[i];
     for (int age = 0; age < pair_count(); ++age) {
-      const Stored* run = pair(age) + first;
       const Term term = problem_.gram.terms[age];
-      const auto add = [&](int at, int size, auto* s, auto* y) {
-#pragma omp simd
-        for (int i = 0; i < size; ++i) sum[at + i] += term.s * widen(s[i]) + term.y * widen(y[i]);
-      };
-      cpu::for_each_run(width, add, run, run + vectors_.length);
+      walk_pair(age, first, width, [&](int /*lane*/, int i, double s, double y) {
+        sum[i] += term.s * s + term.y * y;
+      });
     }
     Real* direction = vectors_.get(0, kDirection) + first;
 #pragma omp simd

@@ -153,18 +153,7 @@ class Passes {
   static constexpr int kRun = 32;
 
   // The compiler then knows that no loop needs a tail.
-  static int whole_vectors(int count) { return (count + kRowLanes - 1) & -kRowLanes; }
-
-  template <class Merge>
-  static Real fold(Real (&lanes)[kRowLanes], const Merge& merge) {
-    static_assert(kRowLanes == 16);
-    Real quarter[4];
-#pragma omp simd
-    for (int i = 0; i < 4; ++i) {
-      quarter[i] = merge(merge(lanes[i], lanes[i + 4]), merge(lanes[i + 8], lanes[i + 12]));
-    }
-    return merge(merge(quarter[0], quarter[2]), merge(quarter[1], quarter[3]));
-  }
+  static int whole_vectors(int count) { return (count + kLanes - 1) & -kLanes; }
 
   static Real higher(Real peak, Real key) { return key > peak ? key : peak; }
 
@@ -172,14 +161,14 @@ class Passes {
   template <bool kPrefetches = false, class Function>
   void walk_along(int index, int begin, int end, const Function& function) const {
     const int start = index * piece_.length;
-    alignas(64) Real padded[2][kRowLanes];
-    for (int first = start + begin; first < start + end; first += kRowLanes) {
+    alignas(64) Real padded[2][kLanes];
+    for (int first = start + begin; first < start + end; first += kLanes) {
       if constexpr (kPrefetches) tile_.next.template fetch<Real>(first);
       const Real* weights = tile_.weights + first;
       const Real* moves = tile_.moves + first;
-      if (const int left = start + end - first; left < kRowLanes) {
+      if (const int left = start + end - first; left < kLanes) {
 #pragma omp simd
-        for (int lane = 0; lane < kRowLanes; ++lane) {
+        for (int lane = 0; lane < kLanes; ++lane) {
           padded[0][lane] = choose(lane < left, weights[lane], Item::absent().x);
           padded[1][lane] = choose(lane < left, moves[lane], Item::absent().move);
         }
@@ -187,7 +176,7 @@ class Passes {
         moves = padded[1];
       }
 #pragma omp simd
-      for (int lane = 0; lane < kRowLanes; ++lane) {
+      for (int lane = 0; lane < kLanes; ++lane) {
         function(lane, first + lane, weights[lane], moves[lane]);
       }
     }
@@ -195,7 +184,7 @@ class Passes {
 
   void measure_along(const Row row, int index, RowTotals<Real>& totals) const {
     const Solver solver = solver_;
-    Real peaks[kRowLanes];
+    Real peaks[kLanes];
     std::ranges::fill(peaks, typename Solver::Totals{}.peak);
     walk_along(index, 0, piece_.length, [&](int lane, int /*i*/, Real x, Real move) {
       peaks[lane] = higher(peaks[lane], solver.key(row, {x, move}));
@@ -204,10 +193,10 @@ class Passes {
     Real* shares = tile_.spare;
     double weight = 0;
     double slope = 0;
-    for (int begin = 0; begin < piece_.length; begin += kRun * kRowLanes) {
-      Real weights[kRowLanes] = {};
-      Real slopes[kRowLanes] = {};
-      const int end = std::min(begin + kRun * kRowLanes, piece_.length);
+    for (int begin = 0; begin < piece_.length; begin += kRun * kLanes) {
+      Real weights[kLanes] = {};
+      Real slopes[kLanes] = {};
+      const int end = std::min(begin + kRun * kLanes, piece_.length);
       walk_along</*kPrefetches=*/true>(index, begin, end, [&](int lane, int i, Real x, Real move) {
         const auto terms = solver.terms(row, {x, move}, peak);
         if constexpr (Solver::kOnePass) shares[i] = terms.weight;

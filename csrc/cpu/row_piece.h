@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/lanes.h"
 #include "launch/rows.h"
 
 namespace toc::cpu {
 
-inline constexpr int kRowLanes = 16;
 inline constexpr int kMostWidth = 256;
 // A row of up to this many items is read only once. The tile then still fits the L2 cache.
 inline constexpr int kTileItems = 1 << 14;
@@ -22,7 +22,7 @@ struct Piece {
   // The tile holds one row after another, and vectors run along them. Otherwise it has a column for
   // each row, and vectors run across.
   bool along;
-  int width;  // `rows`, rounded up to a multiple of kRowLanes.
+  int width;  // `rows`, rounded up to a multiple of kLanes.
   int rows;
   int length;
   int64_t first_row = 0;
@@ -34,7 +34,7 @@ struct Piece {
     const int64_t interleaved = interleaved_rows(task, dims);
     // Along a row, each pass ends in a sum over the lanes. Across rows, lanes may be left empty.
     const bool along =
-        task.numel < kRowLanes / 2 || (interleaved < kRowLanes / 2 && length / 2 >= kRowLanes);
+        task.numel < kLanes / 2 || (interleaved < kLanes / 2 && length / 2 >= kLanes);
     // Interleaved rows are read in runs of several cache lines.
     const int64_t wanted = std::max(kShortTileItems / length, std::min<int64_t>(interleaved, 128));
     const int rows = clipped(std::min(along ? wanted : round_up(wanted), task.numel), kMostWidth);
@@ -83,7 +83,7 @@ struct Piece {
     return static_cast<int>(std::min<int64_t>(count, most));
   }
 
-  static int64_t round_up(int64_t rows) { return ceil_div(rows, kRowLanes) * kRowLanes; }
+  static int64_t round_up(int64_t rows) { return ceil_div(rows, kLanes) * kLanes; }
 
   template <class Value>
   [[nodiscard]] Value* start(Rows::Role role, int64_t row) const {
@@ -99,7 +99,7 @@ struct Piece {
     const auto move = [](void* in_tile, void* in_memory, size_t bytes) {
       std::memcpy(kToTile ? in_tile : in_memory, kToTile ? in_memory : in_tile, bytes);
     };
-    if (stride == 1 && count >= kRowLanes) return move(tile, memory, count * sizeof(Value));
+    if (stride == 1 && count >= kLanes) return move(tile, memory, count * sizeof(Value));
 #pragma GCC unroll 4
     for (int i = 0; i < count; ++i) move(tile + i, memory + i * stride, sizeof(Value));
   }

@@ -24,7 +24,7 @@ class RowPrefetcher {
   template <class Real>
   void fetch(int first) const {
     for (int k = 0; k < count_; ++k) {
-      for (size_t lane = 0; lane < kRowLanes; lane += kLineBytes / sizeof(Real)) {
+      for (size_t lane = 0; lane < kLanes; lane += kLineBytes / sizeof(Real)) {
         const uintptr_t address = operands_[k].next + (first + lane) * operands_[k].item_bytes;
         __builtin_prefetch(std::bit_cast<const void*>(address));
       }

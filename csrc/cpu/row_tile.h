@@ -14,7 +14,7 @@ namespace toc::cpu {
 template <class Real>
 struct alignas(64) Tile {
   // Vectors may run past the last item. The padding also keeps the arrays in different cache sets.
-  static constexpr int kLength = kTileItems + 13 * kRowLanes;
+  static constexpr int kLength = kTileItems + 13 * kLanes;
 
   Real weights[kLength];
   Real moves[kLength];
