@@ -28,8 +28,18 @@ def timed_iterations(curvatures: Tensor) -> int:
 def own_time(
     kind: Callable, params: ParamsT, closure: Step, history: int, iterations: int, device: str
 ) -> float:
-    graphed = getattr(kind, "keywords", {}).get("cuda_graph")
-    closure_us = microseconds(captured(closure) if graphed else closure, device, budget=0.02)
+    """Less the closure's time. A GPU lags behind the host, so there the closure is timed apart."""
+    spent: list[float] = []
+
+    def clocked() -> object:
+        start = time.perf_counter()
+        loss = closure()
+        spent.append(1e6 * (time.perf_counter() - start))
+        return loss
+
+    if on_gpu := device == "cuda":
+        graphed = getattr(kind, "keywords", {}).get("cuda_graph")
+        closure_us = microseconds(captured(closure) if graphed else closure, device, budget=0.02)
     limits = {"max_eval": 10**6, "tolerance_grad": 0, "tolerance_change": 0}
     optimizer = kind(params, history_size=history, line_search_fn="strong_wolfe", **limits)
     first = optimizer.param_groups[0]["params"][0]
@@ -37,16 +47,17 @@ def own_time(
         for group in optimizer.param_groups:
             group["max_iter"] = count
         before = dict(optimizer.state[first])
+        spent.clear()
         wait(device)
         start = time.perf_counter()
-        optimizer.step(closure)
+        optimizer.step(closure if on_gpu else clocked)
         wait(device)
         us = 1e6 * (time.perf_counter() - start)
     done, evaluations = (
         int(optimizer.state[first][key] - before[key]) for key in ("n_iter", "func_evals")
     )
     assert done == iterations, "the problem must not converge while timed"
-    return (us - evaluations * closure_us) / iterations
+    return (us - (evaluations * closure_us if on_gpu else sum(spent))) / iterations
 
 
 def with_optimizer(kind: Callable, curvatures: Tensor, history: int) -> float:
