@@ -60,6 +60,16 @@ struct Terms {
   }
 };
 
+// The tile's rows are too many and often too short for the processor's own prefetcher.
+template <size_t kColumns, class Value>
+TOC_INLINE void prefetch_tile(const Value* corner, int64_t stride) {
+  for (int r = 0; r < kTileRows; ++r) {
+    for (size_t c = 0; c < kColumns; c += cpu::kLineBytes / sizeof(Value)) {
+      __builtin_prefetch(corner + r * stride + c);
+    }
+  }
+}
+
 template <class T>
 TOC_INLINE void update_tile(const Update<T>& job, const DeltaRule<T>& rule, const Terms<T>& terms,
                             int64_t row, int64_t column) {
@@ -67,6 +77,11 @@ TOC_INLINE void update_tile(const Update<T>& job, const DeltaRule<T>& rule, cons
   constexpr int kColumns = Terms<T>::kTileColumns;
   const Real* left = terms.left.data() + row * terms.count;
   const Real* right = terms.right.data() + column * terms.count;
+  if (job.outputs - row >= int64_t{2} * kTileRows && column + kColumns <= job.inputs) {
+    const int64_t below = (row + kTileRows) * job.inputs + column;
+    prefetch_tile<kColumns>(job.weight + below, job.inputs);
+    if constexpr (kIs16Bit<T>) prefetch_tile<kColumns>(job.compensation + below, job.inputs);
+  }
   Real blend[kTileRows][kColumns] = {};
   for (int64_t term = 0; term < terms.count; ++term, left += kTileRows, right += kColumns) {
 #pragma GCC unroll 4
