@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 
 namespace toc::delta {
@@ -60,16 +61,6 @@ struct Terms {
   }
 };
 
-// The tile's rows are too many and often too short for the processor's own prefetcher.
-template <size_t kColumns, class Value>
-TOC_INLINE void prefetch_tile(const Value* corner, int64_t stride) {
-  for (int r = 0; r < kTileRows; ++r) {
-    for (size_t c = 0; c < kColumns; c += cpu::kLineBytes / sizeof(Value)) {
-      __builtin_prefetch(corner + r * stride + c);
-    }
-  }
-}
-
 template <class T>
 TOC_INLINE void update_tile(const Update<T>& job, const DeltaRule<T>& rule, const Terms<T>& terms,
                             int64_t row, int64_t column) {
@@ -77,10 +68,13 @@ TOC_INLINE void update_tile(const Update<T>& job, const DeltaRule<T>& rule, cons
   constexpr int kColumns = Terms<T>::kTileColumns;
   const Real* left = terms.left.data() + row * terms.count;
   const Real* right = terms.right.data() + column * terms.count;
+  // The tile's rows are too many and often too short for the processor's own prefetcher.
   if (job.outputs - row >= int64_t{2} * kTileRows && column + kColumns <= job.inputs) {
-    const int64_t below = (row + kTileRows) * job.inputs + column;
-    prefetch_tile<kColumns>(job.weight + below, job.inputs);
-    if constexpr (kIs16Bit<T>) prefetch_tile<kColumns>(job.compensation + below, job.inputs);
+    for (int r = 0; r < kTileRows; ++r) {
+      const int64_t below = (row + kTileRows + r) * job.inputs + column;
+      cpu::prefetch_values(job.weight + below, kColumns);
+      if constexpr (kIs16Bit<T>) cpu::prefetch_values(job.compensation + below, kColumns);
+    }
   }
   Real blend[kTileRows][kColumns] = {};
   for (int64_t term = 0; term < terms.count; ++term, left += kTileRows, right += kColumns) {

@@ -34,8 +34,6 @@ template <class Function>
 
 #endif
 
-inline constexpr int64_t kLineBytes = 64;
-
 // In the elementwise loops. On large tensors a Xeon takes up to a fifth less time with it, and an
 // EPYC up to a tenth more.
 inline bool gains_from_prefetch() {

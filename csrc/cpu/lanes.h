@@ -9,6 +9,7 @@ inline constexpr int kLanes = 16;
 
 template <class Real, class Merge>
 Real fold(const Real (&lanes)[kLanes], const Merge& merge) {
+  static_assert(kLanes == 16);
   Real quarter[4];
 #pragma omp simd
   for (int i = 0; i < 4; ++i) {

@@ -5,6 +5,7 @@
 
 #include "cpu/halves.h"
 #include "cpu/lanes.h"
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 
 namespace toc::lbfgs {
@@ -120,12 +121,11 @@ class Passes {
       };
       int i = 0;
       for (; i + kLanes <= size; i += kLanes) {
-        for (size_t lane = 0; lane < kLanes; lane += cpu::kLineBytes / sizeof(Stored)) {
-          __builtin_prefetch(next + at + i + lane);
-          __builtin_prefetch(next + length + at + i + lane);
-        }
+        cpu::prefetch_values(next + at + i, kLanes);
+        cpu::prefetch_values(next + length + at + i, kLanes);
         visit(i, kLanes);
       }
+      // Only a batch's vectors have a tail, and their padding makes it whole steps.
       for (; i < size; i += kPaddingInBatch) visit(i, kPaddingInBatch);
     };
     cpu::for_each_run(width, walk, run, run + length);

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "cpu/isa.h"
+#include "cpu/prefetch.h"
 #include "cpu/row_piece.h"
 
 namespace toc::cpu {
@@ -22,12 +22,10 @@ class RowPrefetcher {
 
   // A vector of items. No more than that, since the processor has few slots for pending lines.
   template <class Real>
-  void fetch(int first) const {
+  TOC_INLINE void fetch(int first) const {
     for (int k = 0; k < count_; ++k) {
-      for (size_t lane = 0; lane < kLanes; lane += kLineBytes / sizeof(Real)) {
-        const uintptr_t address = operands_[k].next + (first + lane) * operands_[k].item_bytes;
-        __builtin_prefetch(std::bit_cast<const void*>(address));
-      }
+      const uintptr_t address = operands_[k].next + first * operands_[k].item_bytes;
+      prefetch_values(std::bit_cast<const Real*>(address), kLanes);  // No operand is wider.
     }
   }
 

@@ -9,6 +9,7 @@
 #include <functional>
 #include <utility>
 
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 #include "cpu/window.h"
 #include "rules/increment.h"
@@ -22,13 +23,11 @@ inline constexpr int64_t kPrefetchBytes = 256;
 // Fewer lookups would not repay the memory of their sum.
 inline constexpr int kLeastSummedAhead = 16;
 
-// Every function that only prefetches must be inlined: GCC drops a call that it finds has no
-// effect.
 template <class T>
 TOC_INLINE void prefetch_row(const Matrix& rows, int64_t row, int64_t width) {
   const auto* first = reinterpret_cast<const char*>(rows.at<T>(row));
   const int64_t last = std::min(width * int64_t{sizeof(T)}, kPrefetchBytes) - 1;
-  for (int64_t byte = 0; byte < last; byte += cpu::kLineBytes) __builtin_prefetch(first + byte);
+  cpu::prefetch_values(first, last);
   __builtin_prefetch(first + last);
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cpu/isa.h"
+#include "cpu/prefetch.h"
 #include "launch/batch.h"
 #include "rules/optional_operands.h"
 
@@ -40,9 +41,7 @@ class Window {
 
   TOC_INLINE void prefetch(int64_t begin) const {
     if (mode_ != Mode::kInPlace || std::is_same_v<Kind, Seldom<Value>>) return;
-    const auto* bytes = reinterpret_cast<const char*>(data_ + begin);
-    for (size_t i = 0; i < kPrefetchedChunk * sizeof(Value); i += kLineBytes)
-      __builtin_prefetch(bytes + i);
+    prefetch_values(data_ + begin, kPrefetchedChunk);
   }
 
   std::conditional_t<Kind::kWritten, Value, const Value>* load(int64_t begin, int count) {
